@@ -1,0 +1,54 @@
+"""GRPO training for language models that survives any failure with the same weights.
+
+The names in `__all__` are the public Python interface. Everything else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepwell.errors import BadInput, RunFailed, StepwellError
+from stepwell.privacy import turn_off_telemetry
+
+if TYPE_CHECKING:
+    from stepwell.configs.loader import load_recipe
+    from stepwell.configs.recipe import Recipe
+    from stepwell.flows.policy import Policy
+    from stepwell.flows.train import train
+    from stepwell.records.views import RunResult
+    from stepwell.workers.messages import Sample
+    from stepwell.workers.objective import LossInputs
+    from stepwell.workers.trainer import TrainerWorker
+
+__all__ = [
+    "BadInput",
+    "LossInputs",
+    "Policy",
+    "Recipe",
+    "RunFailed",
+    "RunResult",
+    "Sample",
+    "StepwellError",
+    "TrainerWorker",
+    "load_recipe",
+    "train",
+]
+
+# Imported on first use: Prefect alone takes seconds.
+_LAZY = {
+    "LossInputs": "workers.objective",
+    "Policy": "flows.policy",
+    "Recipe": "configs.recipe",
+    "RunResult": "records.views",
+    "Sample": "workers.messages",
+    "TrainerWorker": "workers.trainer",
+    "load_recipe": "configs.loader",
+    "train": "flows.train",
+}
+
+turn_off_telemetry()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stepwell.{_LAZY[name]}"), name)

@@ -1,0 +1,43 @@
+"""The errors that stepwell raises on purpose. Each message is complete without a traceback."""
+
+
+class StepwellError(Exception):
+    """Base class of the errors below."""
+
+
+class BadInput(StepwellError):
+    """A recipe, file or argument that the user must change. Exit status 2."""
+
+
+class RunFailed(StepwellError):
+    """A fault that another attempt would only repeat. The step stays uncommitted. Exit status 1."""
+
+
+class Recoverable(StepwellError):
+    """A fault that another attempt can repair."""
+
+    @property
+    def cause(self) -> str:
+        return str(self).partition("\n")[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.cause})"  # Prefect logs this for each retry
+
+
+class WorkerLost(Recoverable):
+    """A worker died, hung, raised something unexpected or did not answer."""
+
+    def __init__(self, message: str, role: str) -> None:
+        super().__init__(message, role)
+        self.role = role
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DataLost(Recoverable):
+    """A value in the data plane is missing or damaged."""
+
+
+class RewardRaised(Recoverable):
+    """A reward function raised. The message ends with the user's own traceback."""

@@ -1,0 +1,26 @@
+"""For processes that are stepwell's own."""
+
+import ctypes
+import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def collect_garbage_less_often() -> None:
+    """At the default rate, collections take a quarter of the time that importing our libraries does."""
+    gc.set_threshold(100_000, 20, 20)
+
+
+def keep_freed_memory(*, large_blocks: bool) -> None:
+    """Each step frees its tensors and makes them anew. glibc would get all their pages from the kernel again.
+
+    What is free by now is given back. Keeping `large_blocks`, of 32 MiB or more, pays only if a step makes many.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        if large_blocks:
+            libc.mallopt(_M_MMAP_MAX, 0)

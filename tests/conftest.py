@@ -1,0 +1,65 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from stepwell.startup import collect_garbage_less_often  # and telemetry is off before any library is imported
+
+collect_garbage_less_often()
+
+# Before Prefect is imported, so that the tests never touch the developer's own servers or databases.
+HOME = tempfile.mkdtemp(prefix="stepwell-tests-")
+for name in [name for name in os.environ if name.startswith(("PREFECT_API_", "MLFLOW_TRACKING_", "RAY_ADDRESS"))]:
+    del os.environ[name]
+os.environ.update(STEPWELL_HOME=HOME, PREFECT_HOME=f"{HOME}/prefect", OMP_NUM_THREADS="1")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    from tests.project import Project
+
+    return Project(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """A real server that the tests share, as a user's own would be."""
+    from stepwell.flows.prefect_client import deliver_reports, using
+    from stepwell.flows.services.prefect_server import prefect_api
+
+    with prefect_api() as api:
+        api.wait()
+        yield api
+        with using(api):
+            deliver_reports(None)
+
+
+@pytest.fixture
+def prefect(prefect_server):
+    """Points this process at the shared server, and gives a client."""
+    from prefect import get_client
+
+    from stepwell.flows.prefect_client import using
+
+    with using(prefect_server), get_client(sync_client=True) as client:
+        yield client

@@ -1,0 +1,225 @@
+"""Whole runs with real workers, Prefect tasks and MLflow, but no Ray, and with faults at exact points."""
+
+import pickle
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+from matplotlib.figure import Figure
+from prefect import flow
+
+from stepwell.environments.rewards import Rewards
+from stepwell.errors import DataLost
+from stepwell.flows.claim import claim_folder
+from stepwell.flows.inputs import Staged
+from stepwell.flows.loop import train_to_the_end
+from stepwell.flows.session import open_run
+from stepwell.records import files
+from stepwell.records.tracking.picture import draw
+from stepwell.tasks.observer import Audience, Observer
+from stepwell.workers.placement import Request
+from stepwell.workers.preflight import preflight
+from stepwell.workers.runtime import Gone, Host, Node, Outcome, Unanswered
+
+
+class DriverKilled(BaseException):
+    pass
+
+
+@dataclass
+class Fault:
+    """Strikes `victim` just before or after the `nth` `event` of `step`.
+
+    An event is a worker's method, such as "trainer.update", or a journal write, such as "journal.commits".
+    """
+
+    event: str
+    step: int
+    when: str = "before"
+    kind: str = "dies"
+    victim: str | None = None
+    nth: int = 1
+    fired: bool = False
+
+
+class Actor:
+    def __init__(self, runtime, role, rank):
+        self.runtime, self.role, self.rank, self.host = runtime, role, rank, Host()
+        self.state = "alive"
+        self.beats = 0
+
+    def submit(self, method, *args):
+        call, event = Future(), f"{self.role}.{method}"
+        self.runtime.strike(event, "before")
+        if self.state == "alive":
+            self.runtime.running = self
+            outcome = self.host.call(method, args)
+            self.runtime.calls.append((self.runtime.step, event, len(pickle.dumps(outcome.result)), outcome.result))
+            self.runtime.strike(event, "after")
+        if self.state == "alive":
+            call.set_result(pickle.loads(pickle.dumps(outcome)))
+        elif self.state == "reply lost":
+            self.state = "alive"
+            call.set_result(Outcome(None, Unanswered(), {}))
+        elif self.state == "dies":
+            call.set_result(Outcome(None, Gone("died"), {}))
+        return call
+
+    def outcome(self, call):
+        return call.result()
+
+    def heartbeat(self):
+        self.beats += self.state != "freezes"
+        return self.beats
+
+    def kill(self, *, by_force):
+        self.state = "dies"
+        worker = self.host._worker  # what would end with its process
+        for thing in (getattr(worker, "_store", None), getattr(getattr(worker, "_owner", None), "_client", None)):
+            getattr(thing, "close", lambda: None)()
+        if service := getattr(worker, "_service", None):
+            service.__exit__()
+
+
+class Shelves(list):
+    def call(self, method, arguments):
+        if any(self[n].state != "alive" for n in arguments):
+            raise DataLost("the store is gone")
+        return {n: getattr(self[n].host._worker, method)(argument) for n, argument in arguments.items()}
+
+    def lend(self, content):
+        return Lent(content.copy(), self[0].runtime.running)
+
+
+@dataclass
+class Lent:
+    content: object
+    lender: Actor
+
+    def read(self):
+        if self.lender.state == "dies":
+            raise DataLost("a value was lost with the worker that lent it")
+        return self.content
+
+
+class Runtime(Observer):
+    """Also the record of what happened."""
+
+    def __init__(self, faults, draws=False):
+        self.draws = draws  # MLflow's picture, which takes as long as the run
+        self.faults, self.actors, self.calls, self.warnings = faults, [], [], []
+        self.notes, self.request = [], Request((1,), False, {})
+        self.run, self.running, self.driver_is_dead = None, None, False
+
+    @property
+    def step(self):
+        return self.run.step if self.run else 0
+
+    def count(self, event, step=None):
+        return sum(name == event and step in (None, at) for at, name, *_ in self.calls)
+
+    def current(self, role):
+        return [actor for actor in self.actors if actor.role == role][-1]
+
+    @property
+    def stored(self):
+        return self.current("store").host._worker.shelf.parcels
+
+    def warn(self, text):
+        self.warnings.append(text)
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def spawn(self, role, rank):
+        self.actors.append(Actor(self, role, rank))
+        return self.actors[-1]
+
+    def node_of(self, role, rank):
+        return Node("here", "127.0.0.1")
+
+    def replace_lost_nodes(self):
+        pass
+
+    def shelves_in(self, actors):
+        return Shelves(actors)
+
+    def close(self):
+        pass
+
+    def strike(self, event, when):
+        for fault in self.faults:
+            if (fault.event, fault.step, fault.when) == (event, self.step, when) and not fault.fired:
+                fault.nth -= 1
+                fault.fired = fault.nth == 0
+                if fault.fired:
+                    self._apply(fault.kind, fault.victim or event.partition(".")[0])
+        if self.driver_is_dead:
+            raise DriverKilled
+
+    def _apply(self, kind, victim):
+        if callable(kind):
+            kind(self)
+        elif victim == "driver":
+            self.driver_is_dead = True
+        elif kind == "loses keys":
+            self.current("store").host._worker.shelf.sweep("")
+        elif kind == "damages values":
+            for parcel in self.stored.values():
+                for _, end in parcel.places.values():
+                    (parcel.loan.content if parcel.loan else parcel.content)[end - 1] ^= 1
+        else:
+            self.current(victim).state = kind
+
+
+class GraderHere(Rewards):
+    """Without a process of its own, whose start would take longer than most of these runs."""
+
+    def score(self, samples):
+        return super().score(samples) | {"timed_out": [False] * len(samples)}
+
+
+@contextmanager
+def without_ray(runtime):
+    write_once = files.write_once
+
+    def write_with_faults(file, data):
+        if threading.current_thread() is not threading.main_thread():
+            return write_once(file, data)
+        runtime.strike(f"journal.{file.parent.name}", "before")
+        write_once(file, data)
+        return runtime.strike(f"journal.{file.parent.name}", "after")
+
+    with (
+        mock.patch("stepwell.flows.session.RayCluster"),
+        mock.patch("stepwell.workers.ray_runtime.RayRuntime", return_value=runtime),
+        # Deadlines count ticks, so they run out without any waiting.
+        mock.patch("stepwell.workers.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),
+        mock.patch.object(Staged, "preflight", lambda self: preflight(self.recipe, self.inputs, self.data)),
+        mock.patch("stepwell.workers.scorer.Grader", GraderHere),
+        mock.patch("stepwell.records.tracking.mirror.draw", draw if runtime.draws else lambda _: Figure((0.1, 0.1))),
+        mock.patch.object(files, "write_once", write_with_faults),
+    ):
+        yield
+
+
+def train(recipe, run_dir, *faults, fork=None, began=None, runtime=None):
+    """Needs the `prefect` fixture. Returns the runtime."""
+    runtime = runtime or Runtime(faults)
+    audience = Audience(runtime)
+
+    @flow
+    def in_process():
+        with claim_folder(recipe, run_dir, audience, fork) as claim, ExitStack() as session:
+            runtime.run = session.enter_context(open_run(claim, audience))
+            try:
+                train_to_the_end(runtime.run, session, began or time.monotonic())
+            except DriverKilled:
+                assert runtime.driver_is_dead
+
+    with without_ray(runtime):
+        in_process()
+    return runtime
