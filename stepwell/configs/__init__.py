@@ -1,0 +1,1 @@
+"""Recipes: their pydantic models, the YAML loader and the shipped files."""

@@ -1,0 +1,33 @@
+"""What every section of a recipe has in common."""
+
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+
+class Section(BaseModel):
+    """Frozen and closed. The string under a field is its description."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        field_title_generator=lambda name, _: name,  # so that the run form shows the keys themselves
+        protected_namespaces=(),
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        # YAML reads `yes` and `off` as booleans, and pydantic would then read those as 1 and 0.
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+            raise ValueError("should be a number")
+        return value
+
+    def refuse_changed(self, *names: str, unless: str) -> None:
+        """For settings that would have no effect. No names means all."""
+        for name in names or type(self).model_fields:
+            if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
+                raise ValueError(f"`{name}` has no effect unless {unless}")

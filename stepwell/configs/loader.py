@@ -1,0 +1,202 @@
+"""Reads a recipe: YAML with `defaults:` and `${...}`, then `key=value` overrides."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from stepwell.configs import schema
+from stepwell.configs.paths import anchor_paths, user_path
+from stepwell.configs.recipe import Recipe
+from stepwell.configs.secrets import redact
+from stepwell.configs.yaml_values import check_interpolations, first_line, parse_yaml, read_yaml
+from stepwell.errors import BadInput
+
+SHIPPED = Path(__file__).parent / "recipes"
+MAX_FILES = 100
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """One source of settings. Later layers win."""
+
+    label: str
+    folder: Path
+    keys: frozenset[tuple[str, ...]]
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(file.stem for file in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Loads a YAML file or a shipped recipe, and applies `key=value` overrides. Paths become absolute."""
+    file = _find(str(recipe), Path.cwd(), "")
+    settings = schema.defaults()
+    layers: list[_Layer] = []
+    for source, values in _read_with_defaults(file, ()):
+        if len(layers) == MAX_FILES:
+            raise BadInput(f"{file}: `defaults:` expands past the limit of {MAX_FILES} files.")
+        if source != file:
+            values.pop("name", None)  # a recipe is not named after the one it builds on
+        else:
+            values.setdefault("name", re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:100] or "run")
+        settings = _merge(settings, values)
+        layers.append(_Layer(_label(source), source.parent, frozenset(_leaves(values))))
+    return _finish(settings, layers, overrides, _label(file))
+
+
+def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    """A copy of `recipe` with `key=value` overrides applied."""
+    return _finish(_escape(recipe.model_dump(mode="json")), [], overrides, "the recipe")
+
+
+def recipe_from(settings: dict[str, Any]) -> Recipe:
+    """From nested settings, checked as those of a file are."""
+    plain = json.loads(json.dumps(settings, default=str))
+    return _finish(_merge(schema.defaults(), _escape(plain)), [], (), "the settings")
+
+
+def _finish(settings: dict[str, Any], layers: list[_Layer], overrides: Sequence[str], label: str) -> Recipe:
+    for override in overrides:
+        path, value = _parse_override(override)
+        _assign(settings, path, value)
+        layers.append(_Layer("command line", Path.cwd(), frozenset(_leaves(value, path))))
+
+    def origin(path: Sequence[str]) -> _Layer:
+        for layer in reversed(layers):
+            if any(key[: len(path)] == tuple(path[: len(key)]) for key in layer.keys if path):
+                return layer
+        return _Layer(label, Path.cwd(), frozenset())
+
+    check_interpolations(settings, label)
+    try:
+        resolved = OmegaConf.to_container(OmegaConf.create(settings), resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        key = re.sub(r"\[(\d+)\]", r".\1", str(getattr(error, "full_key", "")))
+        raise BadInput(f"{origin(key.split('.')).label}: {key}: {first_line(error)}") from None
+    try:
+        recipe = Recipe.model_validate(resolved)
+    except ValidationError as error:
+        problems = [_describe(details) for details in error.errors() if not _is_echo(details)]
+        raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
+    return anchor_paths(recipe, lambda key: origin(key.split(".")).folder)
+
+
+def _find(name: str, folder: Path, named_by: str) -> Path:
+    file = folder / user_path(name)
+    if file.is_file():
+        return file.resolve()
+    if name in shipped_recipes():
+        return SHIPPED / f"{name}.yaml"
+    raise BadInput(
+        f"{named_by}there is no recipe file {file}. "
+        f"Name a YAML file or a shipped recipe: {', '.join(shipped_recipes())}."
+    )
+
+
+def _label(file: Path) -> str:
+    return f"recipe {file.stem}" if file.parent == SHIPPED else str(file)
+
+
+def _read_with_defaults(file: Path, chain: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    if file in chain:
+        raise BadInput(f"`defaults:` goes in a circle: {' -> '.join(map(_label, (*chain, file)))}")
+    if len(chain) == MAX_FILES:
+        raise BadInput(f"{chain[0]}: `defaults:` expands past the limit of {MAX_FILES} files.")
+    values = {} if (found := read_yaml(file)) is None else found
+    if not isinstance(values, dict):
+        raise BadInput(f"{file}: a recipe is a map of sections, such as `policy:` and `data:`.")
+    parents = values.pop("defaults", None) or []
+    for parent in parents if isinstance(parents, list) else [parents]:
+        yield from _read_with_defaults(_find(str(parent), file.parent, f"{file}: defaults: "), (*chain, file))
+    yield file, values
+
+
+def _parse_override(override: str) -> tuple[tuple[str, ...], Any]:
+    key, equals, text = override.partition("=")
+    path = tuple(re.sub(r"\[(\d+)\]", r".\1", key.strip().lstrip("+")).split("."))
+    if not equals or not all(path):
+        raise BadInput(f"{override!r} is not an override. Write key=value, such as grpo.max_num_steps=10.")
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if schema.takes_text(path) and text not in ("null", "~", "") and not quoted:
+        return path, text  # `data.system_prompt=Note: be brief` is text, not a map
+    try:
+        return path, parse_yaml(f"{json.dumps(path[-1][:100])}: {text}", path[:-1]).popitem()[1]
+    except yaml.YAMLError as error:
+        raise BadInput(f"command line: {key}: can't read the value ({first_line(error)}). Quote it.") from None
+
+
+def _merge(base: Any, new: Any) -> Any:
+    """Maps merge; everything else replaces. A section whose lines are all commented out changes nothing."""
+    if isinstance(base, dict) and isinstance(new, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in new.items()}
+    return base if isinstance(base, dict) and new is None else new
+
+
+def _assign(node: Any, path: tuple[str, ...], value: Any) -> None:
+    for depth, part in enumerate(path):
+        slot: Any = part
+        if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+            slot = int(part)
+        elif isinstance(node, dict):
+            node.setdefault(part, None)
+        else:
+            raise BadInput(f"command line: {'.'.join(path)}: {'.'.join(path[:depth])} has no entry {part!r}.")
+        if depth == len(path) - 1:
+            node[slot] = _merge(node[slot], value)
+        elif node[slot] is None:
+            node[slot] = {}
+        elif path[0] != "extra" and path[depth - 1] == "rewards" and isinstance(node[slot], str):
+            node[slot] = {"function": node[slot]}
+        node = node[slot]
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves(item, (*path, str(key)))
+    elif path:
+        yield path
+
+
+def _escape(value: Any) -> Any:
+    """Keeps resolved text that holds `${` from being resolved again."""
+    if isinstance(value, dict):
+        return {key: _escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _is_echo(details: ErrorDetails) -> bool:
+    """pydantic also calls a list too short when its only item is invalid."""
+    return details["type"] == "too_short" and bool(details["input"])
+
+
+def _describe(details: ErrorDetails) -> tuple[list[str], str]:
+    path = [str(part) for part in details["loc"]]
+    key, kind = ".".join(path), details["type"]
+    message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if kind == "extra_forbidden":
+        nearest = schema.nearest_key(path)
+        remedy = f"Did you mean {nearest}?" if nearest else "Your own settings go under `extra:`."
+        return path, f"unknown key {key}. {remedy}"
+    if kind == "missing":
+        return [], f"{key} is not set. Add it to the recipe, or pass {key}=..."
+    if kind == "value_error" and isinstance(details["input"], dict):  # about several settings of a section
+        return path, f"{key}: {message}." if key and not message.startswith(key) else f"{message}."
+    message = {
+        "tuple_type": "should be a list",
+        "too_short": "should not be empty",
+        "model_type": "should be a map of settings",
+    }.get(kind, message)
+    return path, f"{key}: {message}, but is {redact(details['input'])!r:.200}." if key else f"{message}."

@@ -1,0 +1,1 @@
+"""Translates NeMo RL's GRPO recipes."""

@@ -1,0 +1,135 @@
+"""Datasets, prompt files and environments."""
+
+import re
+from typing import Any
+
+from stepwell.configs.nemo.draft import Draft
+
+# By their name in lower case: the source, its usual split, and the answer's column where we would not find it.
+_NAMED = {
+    "openmathinstruct-2": ("nvidia/OpenMathInstruct-2:", "train_1M", "expected_answer"),
+    "deepscaler": ("agentica-org/DeepScaleR-Preview-Dataset:", "train", None),
+    "aime2024": ("HuggingFaceH4/aime_2024:", "train", None),
+    "dapomath17k": ("BytedTsinghua-SIA/DAPO-Math-17k:", "train", None),
+    "dapomathaime2024": ("BytedTsinghua-SIA/AIME-2024:", "train", None),
+    "gsm8k": ("openai/gsm8k:main", "train", None),
+}
+# Before there was `data.validation`, a name stood for both parts.
+_BUILT_IN_VALIDATION: dict[str, dict[str, Any]] = {
+    "deepscaler": {"dataset_name": "AIME2024"},
+    "dapomath17k": {"dataset_name": "DAPOMathAIME2024"},
+}
+_FLAT = ("dataset_name", "input_key", "output_key", "prompt_file", "system_prompt_file")
+_PLAIN_PROCESSORS = (None, "math_hf_data_processor", "math_data_processor")
+_VERIFIERS = {"math": "math", "english_multichoice": "multiple_choice", "multilingual_multichoice": "multiple_choice"}
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.jsonl)(?<!\.json)(?<!\.parquet)(?<!\.csv)")
+
+
+def datasets(draft: Draft) -> None:
+    shared = draft.take_section("data.default")
+    shared |= {key: value for key in _FLAT if (value := draft.take(f"data.{key}")) is not None}
+    train, held_out = _entries(draft, "data.train"), _entries(draft, "data.validation")
+    if not train:
+        train, held_out = _older_layout(draft, str(shared.get("dataset_name")).lower())
+    envs = [entry.pop("env_name", shared.get("env_name")) for entry in train]
+    rewards = {env: _reward(draft, env) for env in dict.fromkeys(envs)}
+    draft.put("env.rewards", [rewards[envs[0]]])
+    if not set(rewards.values()) & set(_VERIFIERS.values()):
+        draft.skip_section("env.math", "another environment takes its place")
+    found = [_dataset(draft, "data.train", shared | entry) for entry in train]
+    for entry in held_out:
+        _add_validation(draft, found, shared | entry)
+    if len(found) == 1:
+        for key, value in found[0].items():
+            draft.put(f"data.{key}", value)
+        return
+    for number, (each, entry, env) in enumerate(zip(found, train, envs, strict=True), 1):
+        each["name"] = re.sub(r"\W+", "-", f"{number}-{entry.get('dataset_name', 'dataset')}")
+        each |= {"rewards": [rewards[env]]} if env != envs[0] else {}
+    draft.put("data.mixture", found, "data.train")
+    reason = "each dataset gets an equal share, not one by its size: set their weights"
+    draft.note("data.train", [each["train"] for each in found], reason)
+
+
+def _entries(draft: Draft, key: str) -> list[dict[str, Any]]:
+    if isinstance(draft.theirs.get(key), list):
+        return [dict(entry) for entry in draft.take(key)]
+    return [section] if (section := draft.take_section(key)) else []
+
+
+def _older_layout(draft: Draft, name: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    train = {"data_path": draft.take("data.train_data_path"), "split": draft.take("data.train_split")}
+    train |= {"split_validation_size": 0.05} if name == "openmathinstruct-2" else {}
+    if path := draft.take("data.val_data_path"):
+        return [train], [{"data_path": path, "split": draft.take("data.val_split")}]
+    return [train], [_BUILT_IN_VALIDATION[name]] if name in _BUILT_IN_VALIDATION else []
+
+
+def _dataset(draft: Draft, key: str, entry: dict[str, Any]) -> dict[str, Any]:
+    name, path = entry.pop("dataset_name", None), entry.pop("data_path", None)
+    prompt_key, answer_key = entry.pop("input_key", None), entry.pop("output_key", None)
+    if named := _NAMED.get(str(name).lower()):
+        source, answer_key = f"{named[0]}:{entry.pop('split', None) or named[1]}", answer_key or named[2]
+    elif not path:
+        source = f"{key.removeprefix('data.')}.jsonl"
+        draft.note(f"{key}.dataset_name", name, f"save its rows as {source}", changes_training=key == "data.train")
+    elif (file := draft.find(path)) or not _HUB_ID.fullmatch(path):
+        source = str(file or path)
+    else:
+        source = f"{path}:{entry.pop('subset', None) or ''}:{entry.pop('split', None) or 'train'}"
+    ours = {
+        "train": source,
+        "split_validation_size": entry.pop("split_validation_size", None) or None,
+        "prompt_key": prompt_key,
+        "answer_key": answer_key,
+        "prompt_template": _text(draft, f"{key}.prompt_file", entry.pop("prompt_file", None), is_template=True),
+        "system_prompt": _text(draft, f"{key}.system_prompt_file", entry.pop("system_prompt_file", None)),
+    }
+    entry.pop("env_name", None)
+    if entry.get("processor") in _PLAIN_PROCESSORS:
+        entry.pop("processor", None)
+    for name, value in entry.items():
+        if value is not None:
+            draft.note(f"{key}.{name}", value, changes_training=bool(value) and key == "data.train" and name != "seed")
+    return {name: value for name, value in ours.items() if value is not None}
+
+
+def _add_validation(draft: Draft, found: list[dict[str, Any]], entry: dict[str, Any]) -> None:
+    """Here, validation rows belong to a training dataset, and are read as its rows are."""
+    held_out = _dataset(draft, "data.validation", entry)
+    alike = ("prompt_key", "answer_key", "prompt_template", "system_prompt")
+    for each in found:
+        if "validation" not in each and all(each.get(key) == held_out.get(key) for key in alike):
+            each["validation"] = held_out["train"]
+            if size := each.pop("split_validation_size", None):
+                draft.note("data.train.split_validation_size", size, "with a validation set, no rows are held out")
+            return
+    reason = "each training dataset can have one, with the same columns and prompt"
+    draft.note("data.validation", held_out["train"], reason, changes_training=False)
+
+
+def _text(draft: Draft, key: str, path: str | None, is_template: bool = False) -> str | None:
+    if not path:
+        return None
+    try:
+        text = (draft.find(path) or draft.file.parent / path).read_text(encoding="utf-8-sig")
+        return text.format("{prompt}") if is_template else text
+    except (OSError, ValueError, LookupError) as error:
+        ours = "data.prompt_template, with {prompt} for {}" if is_template else "data.system_prompt"
+        reason = f"can't be read ({type(error).__name__}): put its text in {ours}"
+        draft.note(key, path, reason, changes_training=key.startswith("data.train"))
+        return None
+
+
+def _reward(draft: Draft, env: str | None) -> str:
+    # Their script decides then, and a recipe that adds an environment to the base recipe's means that one.
+    if env is None or (env == "math" and draft.get("grpo.max_rollout_turns", 1) > 1):
+        names = [key.split(".")[1] for key in draft.theirs if key.startswith("env.") and key.count(".") > 1]
+        env = next((name for name in names if name != "math"), "math")
+    verifier = draft.take(f"env.{env}.verifier_type", "math") if env == "math" else None
+    if verifier in _VERIFIERS:
+        draft.put("env.num_workers", draft.take("env.math.num_workers"), "env.math.num_workers")
+        return _VERIFIERS[verifier]
+    reason = "write it as `score` in rewards.py, or name a built-in reward in env.rewards"
+    draft.note(f"env.{env}", draft.take_section(f"env.{env}") or verifier, reason, changes_training=True)
+    return "rewards.py:score"

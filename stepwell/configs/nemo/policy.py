@@ -1,0 +1,116 @@
+"""The optimizer, its schedule, the engines and the layout."""
+
+import math
+from typing import Any
+
+from stepwell.configs.nemo.draft import Draft
+
+_ADAMW = ("AdamW", "FusedAdam")
+
+
+def choose_engine(draft: Draft) -> str:
+    """The section of their training engine. The other engines' sections have no effect there either."""
+    sections = [f"policy.{name}_cfg" for name in ("megatron", "automodel", "dtensor")]
+    engine = next((name for name in sections if draft.theirs.get(f"{name}.enabled")), None)
+    engine = engine or next((name for name in sections[1:] if any(key.startswith(name) for key in draft.theirs)), "")
+    for name in sections:
+        draft.take(f"{name}.enabled")
+        if name != engine:
+            draft.skip_section(name, "this engine is off")
+    for name in (f"{engine}.lora_cfg", f"{engine}.peft"):
+        if not draft.theirs.get(f"{name}.enabled"):
+            draft.skip_section(name, "it is off")
+    draft.put("policy.backend", "megatron" if engine == sections[0] else "torch")
+    backend = draft.take("policy.generation.backend", "vllm")
+    draft.put("policy.generation.backend", "transformers" if backend == "hf" else "vllm")
+    if backend not in ("hf", "vllm"):
+        draft.note("policy.generation.backend", backend, "vLLM takes its place", changes_training=False)
+    return engine
+
+
+def torch_optimizer(draft: Draft) -> None:
+    if not (name := draft.take("policy.optimizer.name", "AdamW")).endswith(_ADAMW):
+        draft.note("policy.optimizer.name", name, "the optimizer is AdamW")
+    for key, default in (("lr", None), ("weight_decay", 0.01), ("betas", None), ("eps", None)):
+        origin = f"policy.optimizer.kwargs.{key}"
+        draft.put(f"policy.optimizer.{key}", draft.take(origin, default), origin)
+    parts = draft.take("policy.scheduler") if isinstance(draft.theirs.get("policy.scheduler"), list) else None
+    if parts is None:
+        name, kwargs = draft.take("policy.scheduler.name"), draft.take_section("policy.scheduler.kwargs")
+        parts = [{"name": name, "kwargs": kwargs}] if name else []
+    ours, is_whole = _torch_schedule(parts, draft.get("policy.optimizer.lr", 0))
+    for key, value in ours.items():
+        draft.put(f"policy.scheduler.{key}", value, "policy.scheduler")
+    if not is_whole:
+        draft.note("policy.scheduler", parts, "only a linear warm-up and one linear or cosine decay carry over")
+
+
+def _torch_schedule(parts: list[dict[str, Any]], lr: float) -> tuple[dict[str, Any], bool]:
+    """Our settings, and whether they say it all. Missing arguments have torch's defaults."""
+    milestones: list[int] = next((part["milestones"] for part in parts if "milestones" in part), [])
+    phases = [(part["name"].rpartition(".")[2], part.get("kwargs") or {}) for part in parts if "name" in part]
+    ours: dict[str, Any] = {}
+    is_whole, start = True, 0
+    for number, (name, kwargs) in enumerate(phases):
+        first, last = kwargs.get("start_factor", 1 / 3), kwargs.get("end_factor", 1)
+        if name == "LinearLR" and number == 0 and last == 1:
+            ours |= {"warmup_steps": kwargs.get("total_iters", 5), "warmup_start_factor": first}
+        elif name == "LinearLR" and first == 1 and "name" not in ours:
+            ours |= {"name": "linear", "min_lr": lr * last, "decay_steps": start + kwargs.get("total_iters", 5)}
+        elif name == "CosineAnnealingLR" and "name" not in ours:
+            ours |= {"name": "cosine", "min_lr": kwargs.get("eta_min", 0), "decay_steps": start + kwargs["T_max"]}
+        elif name != "ConstantLR" or kwargs.get("factor") != 1 or "name" in ours:
+            is_whole = False
+        start = milestones[number] if number < len(milestones) else start
+    return ours, is_whole and milestones in ([], [ours.get("warmup_steps")])
+
+
+def megatron_optimizer(draft: Draft) -> None:
+    for unused in ("policy.optimizer", "policy.scheduler"):
+        draft.skip_section(unused, "Megatron has its own")
+    optimizer, scheduler = "policy.megatron_cfg.optimizer", "policy.megatron_cfg.scheduler"
+    for ours, theirs, default in (
+        ("optimizer.lr", f"{optimizer}.lr", None),
+        ("optimizer.weight_decay", f"{optimizer}.weight_decay", 0.01),
+        ("optimizer.eps", f"{optimizer}.adam_eps", None),
+        ("scheduler.name", f"{scheduler}.lr_decay_style", None),
+        ("scheduler.warmup_steps", f"{scheduler}.lr_warmup_iters", None),
+        ("scheduler.decay_steps", f"{scheduler}.lr_decay_iters", None),
+        ("scheduler.min_lr", f"{optimizer}.min_lr", None),
+    ):
+        draft.put(f"policy.{ours}", draft.take(theirs, default), theirs)
+    betas = [draft.take(f"{optimizer}.adam_beta1", 0.9), draft.take(f"{optimizer}.adam_beta2", 0.999)]
+    draft.put("policy.optimizer.betas", betas, f"{optimizer}.adam_beta1")
+    if lr := draft.get("policy.optimizer.lr", 0):
+        origin = f"{scheduler}.lr_warmup_init"
+        draft.put("policy.scheduler.warmup_start_factor", round(draft.take(origin, 0) / lr, 12), origin)
+
+
+def layout(draft: Draft, engine: str) -> None:
+    """They give the cluster's size and fill it. We give the counts that fill it."""
+    nodes, gpus = draft.take("cluster.num_nodes", 1), draft.take("cluster.gpus_per_node", 1)
+    training = generating = nodes * gpus
+    resources = draft.take_section("policy.generation.colocated.resources")
+    if not draft.get("policy.generation.colocated.enabled", True):
+        generating = (resources.get("gpus_per_node") or gpus) * (resources.get("num_nodes") or 1)
+        training -= generating
+    per_replica = math.prod(draft.get(f"policy.parallel.{name}", 1) for name in ("tensor", "pipeline", "context"))
+    draft.put("policy.parallel.data", max(1, training // per_replica), "cluster.gpus_per_node")
+    origin = f"{engine}.expert_model_parallel_size"
+    draft.put("policy.parallel.expert", draft.take(origin), origin)
+    replicas = max(1, generating // draft.get("policy.generation.vllm_cfg.tensor_parallel_size", 1))
+    if replicas > (prompts := draft.get("grpo.num_prompts_per_step", 1)):
+        draft.note("cluster.num_nodes", nodes, f"of {replicas} generators, only one for each prompt is started")
+    draft.put("policy.generation.replicas", min(replicas, prompts), "cluster.gpus_per_node")
+    draft.put("cluster.gpus_per_node", gpus)
+    draft.put("cluster.num_nodes", nodes)
+
+
+def micro_batches(draft: Draft) -> None:
+    longest = draft.get("policy.max_total_sequence_length", 512)
+    tokens = longest * draft.take("policy.train_micro_batch_size", 1)
+    for section in ("policy.dynamic_batching", "policy.sequence_packing"):
+        if draft.theirs.get(f"{section}.enabled"):
+            draft.take(f"{section}.enabled")
+            tokens = draft.take(f"{section}.train_mb_tokens", tokens)
+    draft.put("policy.train_mb_tokens", tokens, "policy.train_micro_batch_size")

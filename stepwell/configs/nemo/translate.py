@@ -1,0 +1,151 @@
+"""From a NeMo RL recipe to settings that load, and a note on each setting that did not carry over."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from stepwell.configs.nemo import data, policy, tables
+from stepwell.configs.nemo.draft import Draft, Note
+from stepwell.configs.nemo.reader import read
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput
+
+_REQUIRED = ("policy.model_name", "data.train", "data.mixture", "env.rewards")
+_CHAT_TEMPLATE = "policy.tokenizer.chat_template"
+
+
+def translate(file: Path) -> tuple[dict[str, Any], list[Note]]:
+    values, unresolved = read(file)
+    draft = Draft(file, values)
+    for key, text in unresolved.items():
+        draft.note(key, text, "can't be resolved")
+    try:
+        _propose(draft)
+    except (TypeError, ValueError, AttributeError, KeyError, ZeroDivisionError) as error:
+        raise BadInput(f"{file}: has a value that NeMo RL could not use either: {error!r}") from None
+    settings = _accept(draft)
+    _note_the_rest(draft)
+    return settings, list(dict.fromkeys(draft.notes))
+
+
+def _propose(draft: Draft) -> None:
+    _model(draft)
+    engine = policy.choose_engine(draft)
+    for ours, names in tables.NAMES.items():
+        _rename(draft, ours, [name.replace(tables.ENGINE, engine) for name in names])
+    if "policy.generation.max_new_tokens" not in draft.ours:
+        draft.put("policy.generation.max_new_tokens", draft.get("policy.max_total_sequence_length", 512))
+    (policy.megatron_optimizer if "megatron" in engine else policy.torch_optimizer)(draft)
+    policy.micro_batches(draft)
+    policy.layout(draft, engine)
+    data.datasets(draft)
+    _loss(draft)
+    if metric := draft.take("checkpointing.metric_name"):
+        ours = metric.replace("val_reward", "val:accuracy").replace("val:", "validation/").replace(":", "/")
+        draft.put("checkpointing.metric_name", ours)
+    for key in ("data.max_input_seq_length", "policy.generation.vllm_cfg.max_model_len"):
+        if longest := draft.take(key):
+            reason = "the only limit is policy.max_total_sequence_length, and a prompt that fills it is an error"
+            is_tighter = longest < draft.get("policy.max_total_sequence_length", longest)
+            draft.note(key, longest, reason, changes_training=is_tighter)
+
+
+def _rename(draft: Draft, ours: str, names: list[str]) -> None:
+    if ours in tables.MAPS:
+        draft.put(ours, _nested(draft.take_section(ours)) or None)
+        return
+    given = {name: draft.theirs.pop(name) for name in names if name in draft.theirs}
+    origin, value = next(iter(given.items()), (ours, tables.DEFAULTS.get(ours)))
+    if given and ours in tables.NULL_MEANS_NONE:
+        draft.ours[ours] = value or None, origin
+    elif value != -1 or not ours.endswith("top_k"):
+        draft.put(ours, value, origin)
+
+
+def _model(draft: Draft) -> None:
+    if not isinstance(name := draft.take("policy.model_name"), str) or not name:
+        draft.note("policy.model_name", name, "name the model in place of MODEL", changes_training=True)
+        name = "MODEL"
+    draft.put("policy.model_name", str(draft.find(name) or name) if name.startswith(".") else name)
+    if (tokenizer := draft.take("policy.tokenizer.name", name)) != name:
+        draft.note("policy.tokenizer.name", tokenizer, "the model's own tokenizer is used")
+    template = draft.theirs.pop(_CHAT_TEMPLATE, "default")
+    if template and template.endswith(".jinja") and (file := draft.find(template)):
+        template = file.read_text()
+    if template and template.endswith(".jinja"):
+        draft.note(_CHAT_TEMPLATE, template, "there is no such file: give the template's text")
+    elif template != "default":
+        draft.put(_CHAT_TEMPLATE, template or "none")
+    if (precision := draft.take("policy.generation.vllm_cfg.precision")) not in (None, "bfloat16", "float32"):
+        draft.note("policy.generation.vllm_cfg.precision", precision, "vLLM is not quantised", changes_training=True)
+
+
+def _loss(draft: Draft) -> None:
+    if (kind := draft.theirs.get("loss_fn.normalization")) in ("global_token_mean", "sequence_mean"):
+        draft.put("loss_fn.token_level_loss", kind == "global_token_mean", "loss_fn.normalization")
+        draft.take("loss_fn.normalization")
+    key = "loss_fn.use_on_policy_kl_approximation"
+    if not draft.take(key) and draft.get("loss_fn.reference_policy_kl_penalty", 0):
+        draft.note(key, False, "the KL term always has the true KL's gradient", changes_training=True)
+    samples = draft.get("grpo.num_prompts_per_step", 0) * draft.get("grpo.num_generations_per_prompt", 0)
+    if draft.get("policy.train_global_batch_size", samples) == samples:  # with one optimizer call, the ratio is 1
+        draft.take("loss_fn.force_on_policy_ratio")
+    if (age := draft.get("grpo.async_grpo.max_trajectory_age_steps", 1)) > 1 and draft.get(
+        "grpo.async_grpo.enabled", 0
+    ):
+        draft.note("grpo.async_grpo.max_trajectory_age_steps", age, "batches are always one step old")
+
+
+def _accept(draft: Draft) -> dict[str, Any]:
+    """Adds the proposals one by one for as long as the recipe stays valid, so that its rules are stated only there."""
+    accepted = {key: draft.ours[key][0] for key in _REQUIRED if key in draft.ours}
+    if problem := _problem(accepted):
+        raise BadInput(f"{draft.file}: its data section can't be translated: {problem}")
+    while True:
+        before, refused = len(accepted), {}
+        for key, (value, _) in draft.ours.items():
+            if key not in accepted and (problem := _problem(accepted | {key: value})):
+                refused[key] = problem
+            else:
+                accepted[key] = value
+        if len(accepted) == before:
+            break
+    for key, problem in refused.items():
+        value, origin = draft.ours[key]
+        is_idle = "has no effect" in problem
+        draft.note(origin, value, problem, changes_training=False if is_idle else None)
+    return _nested({key: accepted[key] for key in draft.ours if key in accepted})
+
+
+def _problem(flat: dict[str, Any]) -> str | None:
+    try:
+        Recipe.model_validate(_nested(flat))
+    except ValidationError as error:
+        return error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return None
+
+
+def _note_the_rest(draft: Draft) -> None:
+    off = [key.removesuffix(".enabled") for key, on in draft.theirs.items() if key.endswith(".enabled") and on is False]
+    for section in off:
+        if section != "checkpointing":
+            draft.skip_section(section, "it is off")
+    for key, value in draft.theirs.items():
+        fixed = next((each for pattern, each in tables.FIXED.items() if fnmatchcase(key, pattern)), None)
+        if fixed is None:
+            draft.note(key, value)
+        elif value != fixed[0]:
+            draft.note(key, value, fixed[1], changes_training=True)
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = settings
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return settings

@@ -1,0 +1,159 @@
+"""Sections that decide how a run is carried out, and never which weights it ends with."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from stepwell.configs.base import Section
+
+
+class Mooncake(Section):
+    """The Mooncake store."""
+
+    master: str | None = Field(None, pattern=r"^\S+:\d{1,5}$")
+    """HOST:PORT of a master to join; null means that stepwell runs one."""
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    """How bytes travel."""
+    rdma_devices: tuple[str, ...] = ()
+    """Such as mlx5_0; empty means that Mooncake chooses."""
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        if self.rdma_devices and self.protocol != "rdma":
+            raise ValueError("should have `protocol: rdma` for `rdma_devices` to apply")
+        return self
+
+
+class DataPlane(Section):
+    """How rollouts and weights move between workers."""
+
+    backend: Literal["simple", "mooncake"] = "simple"
+    """The store."""
+    capacity_gib: float | None = Field(None, gt=0)
+    """The most that the store holds on each node; null means enough for the weights and a step's attempts."""
+    mooncake: Mooncake = Mooncake()
+    """The Mooncake store."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if self.backend != "mooncake" and self.mooncake.model_dump() != Mooncake().model_dump():
+            raise ValueError("should have `backend: mooncake` for the settings under `mooncake` to apply")
+        return self
+
+
+RANKING_METRICS = (
+    *(f"validation/{name}" for name in ("accuracy", "pass_k", "reward", "avg_length")),
+    *(f"train/{name}" for name in ("reward", "loss", "kl_penalty", "approx_entropy", "truncation_rate")),
+    "train/mean_gen_tokens_per_sample",
+)
+
+
+class Checkpointing(Section):
+    """What is saved, and for how long."""
+
+    save_period: int = Field(10, ge=1)
+    """Save a checkpoint every this many steps, and after the last. Recovery replays from the newest."""
+    keep_top_k: int | None = Field(3, ge=1)
+    """Keep this many best checkpoints, besides the two newest, which recovery needs; null keeps all."""
+    metric_name: str = "validation/accuracy"
+    """The metric that ranks checkpoints. Those without it come last, the newest first."""
+    higher_is_better: bool = True
+    """Whether a higher value of that metric is better."""
+    keep_last_batches: int | None = Field(None, ge=0)
+    """Keep only this many newest sealed batches, besides those that recovery needs; null keeps all."""
+    checkpoint_must_save_by: str | None = None
+    """Save and stop before this much time has passed since the command began, as "DD:HH:MM:SS"."""
+
+    @field_validator("checkpoint_must_save_by", mode="before")
+    @classmethod
+    def _check_duration(cls, value: object) -> object:
+        parts = value.split(":") if isinstance(value, str) else []
+        if value is not None and (len(parts) != 4 or not all(part.isdecimal() for part in parts)):
+            raise ValueError('should be "DD:HH:MM:SS" in quotes, such as "00:03:45:00"')
+        return value
+
+    @property
+    def time_limit_s(self) -> float | None:
+        if self.checkpoint_must_save_by is None:
+            return None
+        days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+class Deadlines(Section):
+    """Seconds after which a worker counts as hung, and is replaced."""
+
+    heartbeat: float = Field(60, ge=2)
+    """Without a sign of life from its process. Slow work does not count against this."""
+    placement: float = Field(60, gt=0)
+    """For the cluster to have room, at the start or after losing a node. Then the run fails. Allow for autoscaling."""
+    startup: float = Field(3600, gt=0)
+    """To load its model."""
+    trainer: float = Field(14400, gt=0)
+    """For one update, checkpoint or export."""
+    collective: float = Field(900, gt=0)
+    """For one rank to wait for the others."""
+    generator: float = Field(14400, gt=0)
+    """For one batch of replies, or for 256 validation rows."""
+    reference: float = Field(14400, gt=0)
+    """For one batch's reference logprobs."""
+    scorer: float = Field(1800, gt=0)
+    """For one batch's rewards."""
+    store: float = Field(600, gt=0)
+    """For one call from the driver to the store."""
+
+
+class Recovery(Section):
+    """Automatic retries."""
+
+    max_attempts: int = Field(3, ge=1)
+    """Attempts per step, the first included."""
+    backoff_s: float = Field(0.5, ge=0)
+    """Seconds before the first retry. Each further wait is twice as long, up to a minute."""
+    deadlines: Deadlines = Deadlines()
+    """When a worker counts as hung."""
+
+
+class Cluster(Section):
+    """Where workers run."""
+
+    address: str | None = None
+    """A Ray cluster to join; null means `RAY_ADDRESS`, or else a private one on this machine."""
+    num_nodes: int | None = Field(None, ge=1)
+    """Nodes to use; null means as many of the cluster's as the workers can fill."""
+    gpus_per_node: int | None = Field(None, ge=0)
+    """GPUs to use on each node; null means all that it has, and 0 means none."""
+    threads_per_worker: int | None = Field(None, ge=1)
+    """CPU threads of a model's worker; null means `OMP_NUM_THREADS`, or else its share of the node's cores."""
+
+
+class Mlflow(Section):
+    """What MLflow is told."""
+
+    experiment_name: str = Field("stepwell", min_length=1)
+    """The experiment that holds the run. If it changes on resume, the whole run is logged there too."""
+    group: str | None = Field(None, min_length=1)
+    """Runs that name the same group are nested under one parent run."""
+    trace_period: int = Field(10, ge=0)
+    """Log the kept replies as traces at step 1, every this many steps and each validation; 0 means never."""
+    registered_model_name: str | None = Field(None, pattern=r"^\w[\w .-]*$")
+    """The final model's name in the registry; null means that of a `models:/` start, or else `name`."""
+    promote_to: str | None = Field(None, pattern=r"^[\w-]+$")
+    """An alias for the final model, if it is free, or if the run started from its holder and beats it."""
+
+    @field_validator("promote_to")
+    @classmethod
+    def _check_alias(cls, value: str | None) -> str | None:
+        if value and re.fullmatch(r"(?i)latest|v\d+", value):
+            raise ValueError("should be a name that MLflow does not reserve, such as champion")
+        return value
+
+
+class Logger(Section):
+    """Where the run is reported."""
+
+    num_samples: int = Field(4, ge=0, le=64)
+    """Replies per step that are kept for display."""
+    mlflow: Mlflow = Mlflow()
+    """What MLflow is told."""

@@ -1,0 +1,73 @@
+"""Makes a recipe's paths absolute, so that it means the same in every process and folder."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepwell.configs.recipe import Recipe
+
+_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt", ".xlsx", ".xls"}
+
+
+def anchor_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> Recipe:
+    """`folder_of(key)` is where a relative path under that key starts. Hub ids and built-in names stay."""
+    settings = recipe.model_dump()
+    data, env = settings["data"], settings["env"]
+
+    def anchor(section: dict[str, Any], prefix: str, name: str, how: Callable[[str, Path], str]) -> None:
+        if section[name] is not None:
+            section[name] = how(section[name], folder_of(f"{prefix}.{name}"))
+
+    anchor(settings["policy"], "policy", "model_name", _anchor_if_local)
+    anchor(settings["policy"], "policy", "worker_extension_cls", _anchor_class)
+    anchor(env, "env", "environment", _anchor_function)
+    env["tools"] = [_anchor_function(tool, folder_of(f"env.tools.{i}")) for i, tool in enumerate(env["tools"])]
+    mixture = {f"data.mixture.{i}": dataset for i, dataset in enumerate(data["mixture"])}
+    for prefix, section in ({"data": data} | mixture).items():
+        anchor(section, prefix, "train", _anchor_source)
+        anchor(section, prefix, "validation", _anchor_source)
+    for prefix, section in ({"env": env} | mixture).items():
+        for i, reward in enumerate(section["rewards"]):
+            anchor(reward, f"{prefix}.rewards.{i}", "function", _anchor_function)
+    return Recipe.model_validate(settings)
+
+
+def _anchor_if_local(value: str, folder: Path) -> str:
+    path = _absolute(value, folder)
+    return str(path) if value.startswith((".", "~")) or os.path.exists(path) else value  # noqa: PTH110
+
+
+def _anchor_source(value: str, folder: Path) -> str:
+    is_glob = ":" not in value and any(sign in value for sign in "*?[")
+    if is_glob or value.endswith("/") or Path(value).suffix.lower() in _DATA_SUFFIXES:
+        return str(_absolute(value, folder))
+    return value if value == "auto" else _anchor_if_local(value, folder)
+
+
+def _anchor_function(spec: str, folder: Path) -> str:
+    file, _, name = spec.rpartition(":")
+    return f"{_absolute(file, folder)}:{name}" if file.endswith(".py") else spec
+
+
+def _anchor_class(spec: str, folder: Path) -> str:
+    """A module that lives in the user's own folder becomes `FOLDER:package.module.Class`."""
+    file, _, name = spec.rpartition(":")
+    if file.endswith(".py") or "/" in file:
+        return f"{_absolute(file, folder)}:{name}"
+    dotted = spec.replace(":", ".")
+    module = Path(*dotted.split(".")[:-1])
+    for root in (folder, Path.cwd()):
+        if Path(f"{root / module}.py").is_file() or (module.parts and (root / module / "__init__.py").is_file()):
+            return f"{root}:{dotted}"
+    return dotted
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, an unknown user is left for the missing file to report."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _absolute(value: str, folder: Path) -> Path:
+    # Links stay unresolved: a run that trains on `latest.jsonl` should follow that link.
+    return Path(os.path.normpath(folder / user_path(value)))

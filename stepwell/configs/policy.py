@@ -1,0 +1,228 @@
+"""The `policy` section: the model, how it is trained and how it is sampled."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from stepwell.configs.base import Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Parallel(Section):
+    """How the trainer is laid out. It has data x pipeline x context x tensor ranks, a GPU each."""
+
+    data: int = Field(1, ge=1)
+    """Replicas that each take a share of the batch. Weights and optimizer state are sharded over them."""
+    tensor: int = Field(1, ge=1)
+    """Ranks that split each layer's heads and hidden units."""
+    pipeline: int = Field(1, ge=1)
+    """Stages that each hold some of the layers. Megatron only."""
+    context: int = Field(1, ge=1)
+    """Ranks that split each row's tokens."""
+    expert: int = Field(1, ge=1)
+    """Replicas that split the experts among them. It divides `data`, or stands for it if that is 1. Megatron only."""
+    sequence: bool = False
+    """Split the tokens over the tensor-parallel ranks too, between their layers."""
+
+    @property
+    def replicas(self) -> int:
+        return max(self.data, self.expert)
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.pipeline * self.context * self.tensor
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.data > 1 and self.data % self.expert:
+            raise ValueError("should have an `expert` that divides `data`")
+        if self.sequence and self.tensor == 1:
+            raise ValueError("should have `tensor` above 1 for `sequence` to have ranks to split over")
+        return self
+
+
+class Lora(Section):
+    """Training low-rank adapters instead of the model's own weights."""
+
+    enabled: bool = False
+    """Train adapters. They usually want a learning rate about ten times higher."""
+    dim: int = Field(8, ge=1)
+    """Their rank."""
+    alpha: float = Field(32, gt=0)
+    """Their output is scaled by alpha / dim."""
+    target_modules: tuple[str, ...] = ()
+    """The linear layers that get one, such as q_proj; empty means all but the LM head."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if not self.enabled:
+            self.refuse_changed(unless="`enabled` is true")
+        return self
+
+
+class Optimizer(Section):
+    """AdamW, with fp32 moments."""
+
+    lr: float = Field(5e-6, ge=0)
+    """Learning rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Decay rates of the two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """Added to the denominator."""
+
+
+class Scheduler(Section):
+    """How the learning rate changes from step to step."""
+
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    """The shape of its decay after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps in which it rises linearly to `optimizer.lr`."""
+    warmup_start_factor: float | None = Field(None, ge=0, le=1)
+    """The share of `optimizer.lr` in step 1; null means 1 / (warmup_steps + 1)."""
+    min_lr: float = Field(0.0, ge=0)
+    """What it decays to."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The step after which it has got there; null means the last."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if self.name == "constant":
+            self.refuse_changed("min_lr", "decay_steps", unless="`name` is linear or cosine")
+        if not self.warmup_steps:
+            self.refuse_changed("warmup_start_factor", unless="`warmup_steps` is above 0")
+        return self
+
+
+class Tokenizer(Section):
+    """How messages become text."""
+
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja template in place of the model's own, or `none` for plain text, as a base model wants."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the template, such as `enable_thinking: false`."""
+
+
+class Sampling(Section):
+    """The distribution that replies are drawn from. The model's own generation config has no say."""
+
+    temperature: float = Field(1.0, gt=0)
+    """Logits are divided by this, in the sampler and in the trainer."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together hold this much probability."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from this many likeliest tokens; null means all."""
+
+
+class Vllm(Section):
+    """The vLLM engine."""
+
+    tensor_parallel_size: int = Field(1, ge=1)
+    """GPUs of one replica, all on one node."""
+    gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
+    """The share of a GPU's memory for its weights and KV cache."""
+    enforce_eager: bool = False
+    """Do without CUDA graphs and compilation: a quicker start and slower decoding. On a CPU it always does."""
+
+
+class Colocated(Section):
+    """Whether generators share the trainer's GPUs, and take turns with it."""
+
+    enabled: bool | None = None
+    """null means only if there are too few GPUs for one each."""
+
+
+class Generation(Sampling):
+    """How replies are generated."""
+
+    backend: Literal["transformers", "vllm"] = "transformers"
+    """The generation engine."""
+    max_new_tokens: int = Field(256, ge=1)
+    """Longest reply in one turn. A reply also ends at `policy.max_total_sequence_length`."""
+    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """Tokens that end a reply, besides the model's own end tokens."""
+    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """A reply ends with the token that completes one of these."""
+    batch_size: int = Field(64, ge=1)
+    """Replies decoded at once. Lower it if the generator runs out of memory."""
+    replicas: int = Field(1, ge=1)
+    """Generator workers. Each takes a share of the prompts."""
+    colocated: Colocated = Colocated()
+    """Whether generators share the trainer's GPUs, and take turns with it."""
+    weight_sync: Literal["data_plane", "collective"] = "data_plane"
+    """How weights reach the generators. `collective` is a direct broadcast, and needs separate GPUs."""
+    vllm_cfg: Vllm = Vllm()
+    """The vLLM engine."""
+    vllm_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further arguments for `vllm.LLM`."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if self.backend != "vllm" and (self.vllm_kwargs or self.vllm_cfg.model_dump() != Vllm().model_dump()):
+            raise ValueError("should have `backend: vllm` for `vllm_cfg` and `vllm_kwargs` to apply")
+        return self
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+
+
+class Policy(Section):
+    """The model, how it is trained and how it is sampled."""
+
+    model_name: str = Field(min_length=1)
+    """The starting model: a Hugging Face hub id, a folder, or `models:/NAME@ALIAS` in MLflow."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model. A run stays on the commit that it started with."""
+    optimizer: Optimizer = Optimizer()
+    """AdamW's settings."""
+    scheduler: Scheduler = Scheduler()
+    """How the learning rate changes from step to step."""
+    tokenizer: Tokenizer = Tokenizer()
+    """How messages become text."""
+    generation: Generation = Generation()
+    """How replies are generated."""
+    max_total_sequence_length: int = Field(512, ge=2)
+    """Most tokens in a prompt plus its reply."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Gradients are scaled down to this norm; null turns clipping off."""
+    train_global_batch_size: int | None = Field(None, ge=1)
+    """Samples per optimizer call; null means one call per step."""
+    train_mb_tokens: int | None = Field(None, ge=2)
+    """Most tokens in a micro-batch; null means 1,024 or `max_total_sequence_length` if that is more."""
+    logprob_chunk_size: int = Field(512, ge=1)
+    """Reply positions whose logits are held at once."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute type; `auto` is float32 on CPU and bfloat16 on GPU. Master weights are always fp32."""
+    deterministic: bool | None = None
+    """Use deterministic kernels, which exact recovery needs; null means yes on CPU and no on GPU."""
+    backend: Literal["torch", "megatron"] = "torch"
+    """The training engine."""
+    parallel: Parallel = Parallel()
+    """How the trainer is laid out over ranks."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    cpu_offload: bool = False
+    """Keep the master weights, their gradients and the optimizer in main memory, not on the GPU."""
+    lora: Lora = Lora()
+    """Training low-rank adapters instead of the model's own weights."""
+    worker_extension_cls: str | None = Field(None, min_length=1)
+    """Your subclass of `stepwell.TrainerWorker`, as `file.py:Class` or `package.module.Class`."""
+
+    @model_validator(mode="after")
+    def _refuse_what_the_backend_lacks(self) -> Self:
+        needs = {
+            "megatron": {"parallel.pipeline": self.parallel.pipeline > 1, "parallel.expert": self.parallel.expert > 1},
+            "torch": {"lora": self.lora.enabled, "cpu_offload": self.cpu_offload},
+        }
+        for backend, settings in needs.items():
+            if backend != self.backend and (key := next((key for key, is_set in settings.items() if is_set), None)):
+                raise ValueError(f"policy.{key} needs policy.backend={backend}")
+        return self
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.train_mb_tokens or max(1024, self.max_total_sequence_length)

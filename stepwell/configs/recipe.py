@@ -1,0 +1,183 @@
+"""The recipe: every setting of a run."""
+
+from typing import Any, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from stepwell.configs.algorithm import Grpo, UpdateSettings
+from stepwell.configs.base import Section
+from stepwell.configs.inputs import Data, Env
+from stepwell.configs.loss import Loss
+from stepwell.configs.operations import RANKING_METRICS, Checkpointing, Cluster, DataPlane, Logger, Recovery
+from stepwell.configs.policy import Policy
+from stepwell.configs.schedule import Schedule
+from stepwell.configs.secrets import redact
+
+
+class Recipe(Section):
+    """Every setting of a run."""
+
+    name: str = Field("run", pattern=r"^\w[\w.-]*$", max_length=100)
+    """Names the run's folder and its entries in the UIs. A recipe file's own name is the default."""
+    policy: Policy
+    """The model, how it is trained and how it is sampled."""
+    data: Data
+    """Where prompts and answers come from."""
+    env: Env
+    """How replies are scored."""
+    grpo: Grpo = Grpo()
+    """Batch shape, run length and validation."""
+    loss_fn: Loss = Loss()
+    """The clipped policy-gradient loss."""
+    data_plane: DataPlane = DataPlane()
+    """How rollouts and weights move between workers."""
+    checkpointing: Checkpointing = Checkpointing()
+    """What is saved, and for how long."""
+    recovery: Recovery = Recovery()
+    """Automatic retries."""
+    cluster: Cluster = Cluster()
+    """Where workers run."""
+    logger: Logger = Logger()
+    """Where the run is reported."""
+    schedule: Schedule = Schedule()
+    """When `stepwell up` starts a new run of the recipe."""
+    extra: dict[str, JsonValue] = Field(default_factory=dict)
+    """Free for your own code. A reward function with an argument named `extra` receives it."""
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        policy = self.policy
+        if policy.micro_batch_tokens < policy.max_total_sequence_length:
+            raise ValueError(
+                f"policy.train_mb_tokens ({policy.train_mb_tokens}) can't hold one sequence: raise it "
+                f"to policy.max_total_sequence_length ({policy.max_total_sequence_length}) or lower that"
+            )
+        samples = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        if samples % (policy.train_global_batch_size or samples):
+            raise ValueError(
+                f"policy.train_global_batch_size ({policy.train_global_batch_size}) must divide the "
+                f"{samples} samples of a step (grpo.num_prompts_per_step x grpo.num_generations_per_prompt)"
+            )
+        if self.logger.mlflow.promote_to and not (
+            self.data.has_validation and self.grpo.val_at_start and self.grpo.val_at_end
+        ):
+            raise ValueError(
+                "logger.mlflow.promote_to compares the validation before and after training: set data.validation, "
+                "and leave grpo.val_at_start and grpo.val_at_end on"
+            )
+        metrics = [
+            *RANKING_METRICS,
+            *(f"train/rewards/{name}" for env in self.envs.values() for name in env.reward_names),
+        ]
+        if self.checkpointing.metric_name not in metrics:
+            raise ValueError(f"checkpointing.metric_name should be one of {', '.join(metrics)}")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_a_cluster_of_the_wrong_size(self) -> Self:
+        nodes, gpus = self.cluster.num_nodes, self.cluster.gpus_per_node
+        ranks, replicas = self.policy.parallel.ranks, self.policy.generation.replicas
+        generation = self.policy.generation
+        slots = replicas * generation.vllm_cfg.tensor_parallel_size
+        if self.why_separate_gpus and generation.colocated.enabled:
+            raise ValueError(f"policy.generation.colocated.enabled contradicts {self.why_separate_gpus}")
+        needed = ranks + slots if self.why_separate_gpus else max(ranks, slots)
+        workers = f"{ranks} trainer ranks (policy.parallel) and {replicas} generators (policy.generation.replicas)"
+        if nodes and gpus and nodes * gpus < needed:
+            apart = f", which can't share one under {self.why_separate_gpus}" if self.why_separate_gpus else ""
+            raise ValueError(f"cluster.num_nodes x gpus_per_node is {nodes * gpus}, too few GPUs for {workers}{apart}")
+        if nodes and (nodes - 1) * (gpus or 1) >= (needed if gpus and generation.colocated.enabled else ranks + slots):
+            raise ValueError(f"cluster.num_nodes is {nodes}, of which {workers} would leave one idle: raise those")
+        if replicas > self.grpo.num_prompts_per_step:
+            raise ValueError("policy.generation.replicas is more than there are prompts in a step: lower it")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_unused_truncation(self) -> Self:
+        loss = self.update_settings().loss
+        ends = loss.truncated_importance_sampling_ratio, loss.truncated_importance_sampling_ratio_min
+        if ends != (None, None) and not loss.use_importance_sampling_correction:
+            raise ValueError("loss_fn.truncated_importance_sampling_ratio needs use_importance_sampling_correction")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_half_of_a_feature(self) -> Self:
+        grpo, is_dialogue = self.grpo, bool(self.env.environment or self.env.tools)
+        functions = {reward.function for env in self.envs.values() for reward in env.rewards}
+        if self.loss_fn.use_kl_in_reward and grpo.adv_estimator.name != "reinforce_plus_plus":
+            raise ValueError("loss_fn.use_kl_in_reward needs grpo.adv_estimator.name=reinforce_plus_plus")
+        if grpo.stop_at_validation_threshold is not None and not self.data.has_validation:
+            raise ValueError("grpo.stop_at_validation_threshold needs data.validation")
+        if grpo.max_rollout_turns > 1 and not is_dialogue:
+            raise ValueError("grpo.max_rollout_turns needs env.environment or env.tools to answer each turn")
+        if self.env.tools and grpo.max_rollout_turns == 1:
+            raise ValueError("env.tools needs grpo.max_rollout_turns above 1, or no result would reach the model")
+        if "environment" in functions and not self.env.environment:
+            raise ValueError("env.rewards has `environment`, which needs env.environment")
+        if self.policy.scheduler.min_lr > self.policy.optimizer.lr:
+            raise ValueError("policy.scheduler.min_lr is above policy.optimizer.lr")
+        return self
+
+    @property
+    def envs(self) -> dict[str, Env]:
+        """By dataset, with that dataset's rewards."""
+        datasets = self.data.datasets
+        return {
+            each.name: self.env.model_copy(update={"rewards": each.rewards or self.env.rewards}) for each in datasets
+        }
+
+    @property
+    def why_separate_gpus(self) -> str | None:
+        """The setting that keeps generators off the trainer's GPUs, if any does."""
+        reasons = {
+            "grpo.async_grpo.enabled": self.grpo.async_grpo.enabled,
+            "policy.generation.weight_sync=collective": self.policy.generation.weight_sync == "collective",
+            "policy.generation.colocated.enabled=false": self.policy.generation.colocated.enabled is False,
+        }
+        return next((setting for setting, applies in reasons.items() if applies), None)
+
+    def update_settings(self, lr: float | None = None) -> UpdateSettings:
+        corrects = self.loss_fn.use_importance_sampling_correction
+        if corrects is None:
+            corrects = self.grpo.async_grpo.enabled or self.policy.generation.backend == "vllm"
+        return UpdateSettings(
+            optimizer=self.policy.optimizer.model_copy(update={} if lr is None else {"lr": lr}),
+            max_grad_norm=self.policy.max_grad_norm,
+            loss=self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrects}),
+            sampling=self.policy.generation.sampling,
+            global_batch_size=self.policy.train_global_batch_size,
+            micro_batch_tokens=self.policy.micro_batch_tokens,
+            logprob_chunk_size=self.policy.logprob_chunk_size,
+            seq_logprob_error_threshold=self.grpo.seq_logprob_error_threshold,
+            advantage_clip=(self.grpo.advantage_clip_low, self.grpo.advantage_clip_high),
+        )
+
+    def without_trainer(self) -> "Recipe":
+        """For work that starts none, and so should not be refused for what a trainer would need."""
+        policy, cluster = self.policy, self.cluster.model_copy(update={"num_nodes": None})
+        kept = {
+            "model_name",
+            "revision",
+            "generation",
+            "tokenizer",
+            "max_total_sequence_length",
+            "precision",
+            "deterministic",
+        }
+        return self.model_copy(update={"policy": Policy(**policy.model_dump(include=kept)), "cluster": cluster})
+
+    def public(self) -> dict[str, Any]:
+        """The settings as plain data with secrets masked: the only form that is stored or shown."""
+        settings: dict[str, Any] = redact(self.model_dump(mode="json"))
+        return settings
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys. Lists stay whole."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,74 @@
+"""Looks recipe keys up in the models: for defaults, for overrides and for error messages."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from stepwell.configs.base import Section
+from stepwell.configs.recipe import Recipe
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """The model of a field that is a section or a list of them."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return kind
+    return None
+
+
+def fields(model: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every field under its dotted key, without list indices. A section precedes its fields."""
+    for name, field in model.model_fields.items():
+        yield prefix + name, field
+        if section := section_of(field):
+            yield from fields(section, f"{prefix}{name}.")
+
+
+def defaults(model: type[Section] = Recipe) -> dict[str, Any]:
+    """Every setting that has a default, so that `${...}` can refer to it."""
+    found: dict[str, Any] = {}
+    for name, field in model.model_fields.items():
+        if (section := section_of(field)) and get_origin(field.annotation) is None:
+            found[name] = defaults(section)
+        elif not field.is_required():
+            value = field.get_default(call_default_factory=True)
+            found[name] = list(value) if isinstance(value, tuple) else value
+    return found
+
+
+def _without_indices(path: Sequence[str]) -> str:
+    return ".".join(part for part in path if not part.isdecimal())
+
+
+def takes_text(path: Sequence[str]) -> bool:
+    return _without_indices(path) in _text_keys()
+
+
+@cache
+def _text_keys() -> frozenset[str]:
+    return frozenset(key for key, field in fields() if field.annotation in (str, str | None))
+
+
+def nearest_key(path: Sequence[str]) -> str | None:
+    """The key that was probably meant: a misspelt sibling, or the same name in another section."""
+    parent, _, name = _without_indices(path).rpartition(".")
+    known = [key.rpartition(".") for key, _ in fields()]
+    siblings = {leaf: "".join((head, dot, leaf)) for head, dot, leaf in known if head == parent}
+    anywhere = {leaf: "".join((head, dot, leaf)) for head, dot, leaf in reversed(known)}
+    name = _OTHER_NAMES.get(name, name.lower())
+    for pool, cutoff in ((siblings, 0.75), (anywhere, 0.8), (siblings, 0.5)):
+        if close := difflib.get_close_matches(name, pool, n=1, cutoff=cutoff):
+            return pool[close[0]]
+    return None
+
+
+# What other trainers call our settings, where spelling alone would not find them.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "max_steps": "max_num_steps",
+    "max_completion_length": "max_new_tokens",
+    "num_generations": "num_generations_per_prompt",
+}
