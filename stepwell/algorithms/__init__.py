@@ -1,0 +1,1 @@
+"""Pure functions: no clock, no file and no global random state."""

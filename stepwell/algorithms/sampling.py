@@ -1,0 +1,66 @@
+"""The sampling distribution. Generator and trainer both get it from here, so they agree."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwell.configs.policy import Sampling
+
+
+class Logprobs(NamedTuple):
+    """Per-token log-probabilities at the sampling temperature."""
+
+    truncated: Tensor
+    """Under top-k and top-p, as the tokens were sampled."""
+    full: Tensor
+    """Over the whole vocabulary."""
+
+
+def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor]:
+    """One token per row and its logprob, by inverse CDF from float64 `uniforms` in [0, 1). None is greedy."""
+    if sampling is None:
+        tokens = logits.argmax(-1)
+        return tokens, _pick(logits.float().log_softmax(-1), tokens)
+    logits = _scale(logits, sampling)
+    if (dropped := dropped_tokens(logits, sampling)) is not None:
+        logits = logits.masked_fill(dropped, -math.inf)
+    logprobs = logits.log_softmax(-1)
+    # A float32 sum near 1 would swallow the many tokens whose probability is below 6e-8.
+    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    tokens = torch.searchsorted(cdf, uniforms[:, None] * cdf[:, -1:], right=True)[:, 0]
+    return tokens, _pick(logprobs, tokens)
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, sampling: Sampling) -> Logprobs:
+    """The differentiable logprobs of one given token per row."""
+    logits = _scale(logits, sampling)
+    full = _pick(logits.log_softmax(-1), tokens)
+    if (dropped := dropped_tokens(logits.detach(), sampling)) is None:
+        return Logprobs(full, full)
+    # Rounding or an earlier optimizer call can push a sampled token past the cut.
+    dropped.scatter_(-1, tokens[:, None], False)
+    return Logprobs(_pick(logits.masked_fill(dropped, -math.inf).log_softmax(-1), tokens), full)
+
+
+def _scale(logits: Tensor, sampling: Sampling) -> Tensor:
+    return logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature
+
+
+def dropped_tokens(logits: Tensor, sampling: Sampling) -> Tensor | None:
+    """The tokens that top-k and then top-p remove. Ties with the last kept token stay."""
+    vocabulary = logits.shape[-1]
+    top_k = min(sampling.top_k or vocabulary, vocabulary)
+    if top_k == vocabulary and sampling.top_p == 1:
+        return None
+    best = logits.topk(top_k).values
+    if sampling.top_p == 1:
+        return logits < best[:, -1:]
+    mass = best.softmax(-1).cumsum(-1, dtype=torch.float64)
+    last = (mass[:, :-1] < sampling.top_p).sum(-1, keepdim=True)
+    return logits < best.gather(-1, last)
+
+
+def _pick(logprobs: Tensor, tokens: Tensor) -> Tensor:
+    return logprobs.gather(-1, tokens[:, None])[:, 0]

@@ -1,0 +1,63 @@
+"""Metrics that follow from a batch's per-sample tags."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from stepwell.algorithms.advantages import group_members
+
+Tags = Mapping[str, Sequence[Any]]
+
+
+def generated_lengths(tags: Tags, reply_lengths: Sequence[int]) -> Sequence[int]:
+    """The model's own tokens. In a conversation, a reply also holds what was answered to it."""
+    return tags.get("generated", reply_lengths)
+
+
+def summarise_rollouts(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, float]:
+    """Of all that was drawn, before any group is dropped or any reward shaped."""
+    metrics = {
+        "reward": _mean(tags["reward"]),
+        **{name: _mean(scores) for name, scores in tags.items() if name.startswith("rewards/")},
+        **{f"datasets/{name}/reward": _mean(own["reward"]) for name, own in _by_dataset(tags).items()},
+        "truncation_rate": _mean(reason == "length" for reason in tags["finish_reason"]),
+        "unscorable_rate": _mean(reward is None for reward in tags["reward"]),
+        "timeout_rate": _mean(tags["timed_out"]),
+        "mean_gen_tokens_per_sample": _mean(generated_lengths(tags, reply_lengths)),
+        "mean_turns": _mean(tags.get("turns", ())),
+        "prompts": len(set(tags["group"])),
+    }
+    return {f"train/{name}": value for name, value in metrics.items() if value is not None}
+
+
+def summarise_signal(tags: Tags) -> dict[str, float]:
+    groups = group_members(tags["group"])
+    return {"train/zero_signal_groups": fmean(not any(tags["advantage"][i] for i in group) for group in groups)}
+
+
+def summarise_validation(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, float]:
+    tags = {**tags, "generated": generated_lengths(tags, reply_lengths)}
+    metrics: dict[str, float | None] = {}
+    for prefix, own in {"": tags, **{f"datasets/{name}/": own for name, own in _by_dataset(tags).items()}}.items():
+        scores = own["accuracy"]
+        scored = ([scores[i] for i in group if scores[i] is not None] for group in group_members(own["group"]))
+        metrics |= {
+            f"{prefix}accuracy": _mean(scores),
+            f"{prefix}pass_k": _mean(max(group, default=None) for group in scored),
+            f"{prefix}reward": _mean(own["reward"]),
+            f"{prefix}avg_length": _mean(own["generated"]),
+        }
+    return {f"validation/{name}": value for name, value in metrics.items() if value is not None}
+
+
+def _by_dataset(tags: Tags) -> dict[str, Tags]:
+    """Empty without a mixture."""
+    places = {
+        name: [i for i, each in enumerate(tags["dataset"]) if each == name] for name in set(tags["dataset"]) - {""}
+    }
+    return {name: {tag: [values[i] for i in places[name]] for tag, values in tags.items()} for name in sorted(places)}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
