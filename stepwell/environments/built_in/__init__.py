@@ -1,0 +1,1 @@
+"""The built-in rewards that need no symbolic maths."""

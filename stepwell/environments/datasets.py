@@ -1,0 +1,184 @@
+"""A run trains on its own copy of the data, so that a file edited meanwhile can't change it."""
+
+import json
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+from pydantic import BaseModel
+
+from stepwell.configs import inputs
+from stepwell.configs.encodings import MAX_ROW, too_large
+from stepwell.environments.rows import MAX_DEPTH, BadRow, Row, RowShape, column_names, too_deep
+from stepwell.environments.sources import Split, held_out_source, read_source
+from stepwell.errors import BadInput
+
+_JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str, check_circular=False)
+
+_Checked = tuple[bytes, bytes, list[Any]]
+"""A row's line in the copy, the part of it that the digest covers, and that part's values."""
+
+
+class Part(BaseModel, frozen=True):
+    name: str
+    source: str
+    rows: int
+
+
+class DatasetInfo(BaseModel, frozen=True):
+    source: str
+    rows: int
+    digest: str
+    """Of the rows' content. Line endings, blank lines and the order of columns don't count."""
+    parts: list[Part] = []
+    """A mixture's datasets, in the order in which their rows follow each other."""
+
+    def source_of(self, row: Row) -> str:
+        return row.file or next((part.source for part in self.parts if part.name == row.dataset), self.source)
+
+
+def copy_datasets(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
+    """Checks every row, and writes each split to `folder`."""
+    with ExitStack() as stack:
+        copies: dict[Split, _Copy] = {}
+
+        def begin(split: Split, name: str, source: str) -> _Copy:
+            if split not in copies:
+                copies[split] = _Copy(stack.enter_context((folder / f"{split}.jsonl").open("wb")))
+            copies[split].starts.append((name, source, copies[split].rows))
+            return copies[split]
+
+        for index, dataset in enumerate(data.datasets):
+            assert dataset.train
+            section = f"data.mixture.{index}" if data.mixture else "data"
+            rows, train = _check(dataset.train, "train", dataset, section), begin("train", dataset.name, dataset.train)
+            if size := dataset.split_validation_size:
+                held_out = begin("validation", dataset.name, dataset.train)
+                _divide(rows, train, held_out, size, f"{section}.split_validation_size", folder)
+                continue
+            train.extend(rows)
+            is_auto = dataset.validation == "auto"
+            if source := held_out_source(dataset.train, f"{section}.train") if is_auto else dataset.validation:
+                begin("validation", dataset.name, source).extend(_check(source, "validation", dataset, section))
+        return {split: copy.info() for split, copy in copies.items()}
+
+
+class _Copy:
+    """One split, while it is written."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._digest = file, xxhash.xxh3_128()
+        self.rows = 0
+        self.starts: list[tuple[str, str, int]] = []
+        """Each dataset's name, source and first row."""
+
+    def add(self, line: bytes, content: bytes) -> None:
+        self._file.write(line)
+        self._digest.update(content)
+        self.rows += 1
+
+    def extend(self, rows: Iterable[_Checked]) -> None:
+        for line, content, _ in rows:
+            self.add(line, content)
+
+    def info(self) -> DatasetInfo:
+        ends = [start for _, _, start in self.starts[1:]] + [self.rows]
+        spans = zip(self.starts, ends, strict=True)
+        parts = [Part(name=name, source=source, rows=end - start) for (name, source, start), end in spans if name]
+        sources = " + ".join(source for _, source, _ in self.starts)
+        return DatasetInfo(source=sources, rows=self.rows, digest=self._digest.hexdigest(), parts=parts)
+
+
+def _check(source: str, split: Split, dataset: inputs.Dataset, section: str) -> Iterator[_Checked]:
+    name, found = [dataset.name] if dataset.name else [], False
+    for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
+        place = [file] if name else ["", file]
+        ending = b"]" if file == source else b"," + json.dumps(place).encode()[1:]
+        shape = None
+        for line, columns in records:
+            try:
+                shape = shape or RowShape(dataset, section, columns)
+                values = [*shape.read(columns), *name]
+                content = _JSON.encode(values).encode()
+            except BadRow as error:
+                raise BadInput(f"{file}, line {line}: {error}") from None
+            except UnicodeError:
+                raise BadInput(f"{file}, line {line}: holds half of a \\u surrogate pair. Remove it.") from None
+            except RecursionError:
+                raise too_deep(f"{file}, line {line}") from None
+            if len(content) > 2 * MAX_DEPTH:  # a shorter row is past neither limit
+                _check_limits(content, columns, f"{file}, line {line}")
+            yield b"[%d,%s%s\n" % (line, content[1:-1], ending), content, values
+            found = True
+    if not found:
+        raise BadInput(f"{section}.{split}: {source} has no rows.")
+
+
+def _check_limits(content: bytes, columns: dict[str, Any], where: str) -> None:
+    if len(content) > MAX_ROW and len(_JSON.encode(columns).encode()) > MAX_ROW:
+        raise too_large(where)
+    if content.count(b"[") + content.count(b"{") > MAX_DEPTH:
+        level: list[Any] = [columns]
+        for _ in range(MAX_DEPTH):
+            items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+            level = [item for item in items if isinstance(item, dict | list)]
+        if level:
+            raise too_deep(where)
+
+
+def _divide(rows: Iterable[_Checked], train: _Copy, held_out: _Copy, size: float, key: str, folder: Path) -> None:
+    """The rows wait on disk until their number is known."""
+    hashes = array("Q")
+    with tempfile.TemporaryFile(dir=folder) as waiting:
+        for line, content, (prompt, answer, *_) in rows:
+            texts = [part if isinstance(part, str) else _JSON.encode(part) for part in (prompt, answer)]
+            hashes.append(xxhash.xxh3_64_intdigest("\0".join(texts).encode()))
+            waiting.write(b"%s%s\n" % (line, content))
+        total = len(hashes)
+        count = int(size) if size >= 1 else max(1, min(round(size * total), total - 1))
+        if count >= total:
+            raise BadInput(f"{key}: holding out {count} of {total} rows leaves none to train on.")
+        waiting.seek(0)
+        for chosen in _choose(hashes, count):
+            (held_out if chosen else train).add(waiting.readline(), waiting.readline()[:-1])
+
+
+def _choose(hashes: "array[int]", count: int) -> list[bool]:
+    """The rows with the lowest hashes. Rows with the same prompt and answer stay together, unless all are the same."""
+    import numpy as np  # slow to import
+
+    _, group_of, sizes = np.unique(np.asarray(hashes), return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        return [False] * (len(hashes) - count) + [True] * count
+    chosen = np.zeros(len(sizes), dtype=bool)
+    for group, size in enumerate(sizes.tolist()):
+        if size <= count:
+            chosen[group], count = True, count - size
+    chosen[sizes.argmin()] |= not chosen.any()
+    return list(chosen[group_of].tolist())
+
+
+class Dataset:
+    """A copied split, addressed by row. Only the offsets are held in memory."""
+
+    def __init__(self, folder: Path, split: Split) -> None:
+        self._file = folder / f"{split}.jsonl"
+        self._offsets: array[int] | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        with self._file.open("rb") as lines:
+            yield from (Row(*json.loads(line)) for line in lines)
+
+    def take(self, indices: Iterable[int]) -> list[Row]:
+        with self._file.open("rb") as lines:
+            self._offsets = self._offsets or array("q", accumulate(map(len, lines), initial=0))
+            rows = []
+            for index in indices:
+                lines.seek(self._offsets[index])
+                rows.append(Row(*json.loads(lines.readline())))
+            return rows

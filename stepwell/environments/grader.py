@@ -1,0 +1,145 @@
+"""Runs reward functions in a process of their own, where a call that hangs can be killed.
+
+They get its main thread, which timeouts by signal need. It lives until a call overruns or its owner ends.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from stepwell.configs.inputs import Env
+from stepwell.environments.rewards import Began, Completion, Rewards, Scored, weighted_sum
+from stepwell.errors import RewardRaised, StepwellError
+
+
+class Grader:
+    """`Rewards`, with the hard limit `env.timeout_s` on each call."""
+
+    def __init__(self, env: Env, extra: dict[str, Any]) -> None:
+        self._env, self._extra = env, extra
+        self._start()
+
+    def score(self, samples: Sequence[Completion]) -> dict[str, list[Any]]:
+        """As `Rewards.score`, and `timed_out`. A reply whose call timed out has None."""
+        scores, late = {}, set[int]()
+        for name, reward in zip(self._env.reward_names, self._env.rewards, strict=True):
+            done: dict[int, Scored] = {}
+            self._score_with(name, reward.function, dict(enumerate(samples)), done)
+            scores[name] = [done[i].score for i in range(len(samples))]
+            late |= {i for i in done if done[i].timed_out}
+            if len(late) == len(samples) > 1:
+                raise RewardRaised(
+                    f"reward {reward.function} timed out on {samples[0].where}, and so did all {len(samples)} replies "
+                    f"of the batch. Make it quicker, or raise env.timeout_s ({self._env.timeout_s:g} s)."
+                )
+        return {**weighted_sum(self._env, scores), "timed_out": [i in late for i in range(len(samples))]}
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            _end_all(self._process.pid)
+            self._process.communicate()
+            self._connection.close()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0
+            )
+        self._connection = Connection(ours.detach())
+        self._connection.send((self._env, self._extra, sys.path))
+
+    def _score_with(self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, Scored]) -> None:
+        while left := {i: sample for i, sample in samples.items() if i not in done}:
+            hung = self._ask(name, label, left, done)
+            if hung or any(done[i].timed_out for i in left):  # a cancelled coroutine may have left a thread running
+                self.close()
+            if len(hung) == 1:
+                done.update({i: Scored(i, None, timed_out=True) for i in hung[0]})
+            else:  # one of these coroutines blocked them all: find it by running each alone
+                for call in hung:
+                    self._score_with(name, label, {i: samples[i] for i in call}, done)
+
+    def _ask(
+        self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, Scored]
+    ) -> list[list[int]]:
+        """Fills `done`. If the process falls silent, returns the calls that it was in, each as its samples."""
+        if self._process.returncode is not None:
+            self._start()
+        calls: list[list[int]] = []
+        limit = None
+        try:
+            self._connection.send((name, samples))
+            while self._connection.poll(limit if calls else None):
+                event = self._connection.recv()
+                if isinstance(event, Began):
+                    calls, limit = event.calls, min(event.seconds, 1e6)  # poll refuses weeks
+                elif isinstance(event, Scored):
+                    done[event.position] = event
+                    calls = [call for call in calls if event.position not in call]
+                elif event is None:
+                    return []
+                else:
+                    raise event
+        except (EOFError, ConnectionError):
+            self.close()
+            code, where = self._process.returncode, samples[calls[0][0] if calls else min(samples)].where
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise RewardRaised(f"the process of reward {label} died ({how}) on {where}") from None
+        return calls
+
+
+def _end_all(leader: int) -> None:
+    """Its descendants, which may have left its group, and then the group, which holds its orphans."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(leader).children(recursive=True):
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) != leader:
+                    process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _end_with_the_owner(connection: Connection) -> None:
+    """The kernel closes our standard input when the owner ends. A process waits for that: a thread needs the GIL."""
+    leader = os.getpid()
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)  # or the owner would not notice our death
+    if os.fork() == 0:
+        os.read(0, 1)
+        _end_all(leader)
+        os._exit(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def _serve(connection: Connection) -> None:
+    env, extra, sys.path[:] = connection.recv()
+    rewards: Rewards | None = None
+    with suppress(StepwellError):  # raised again below, when there is someone to tell
+        rewards = Rewards(env, extra)
+    while True:
+        name, samples = connection.recv()
+        try:
+            rewards = rewards or Rewards(env, extra)
+            rewards.functions[name].run(samples, connection.send)
+        except StepwellError as error:
+            connection.send(error)
+        else:
+            connection.send(None)
+
+
+if __name__ == "__main__":
+    _owner = Connection(int(sys.argv[1]))
+    _end_with_the_owner(_owner)
+    with suppress(EOFError, ConnectionError):
+        _serve(_owner)
+    _end_all(os.getpid())

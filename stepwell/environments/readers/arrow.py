@@ -1,0 +1,93 @@
+"""Reads Parquet and Arrow as plain JSON values. A row's number stands for its line. pyarrow is slow to import."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stepwell.environments.readers import Records
+from stepwell.errors import BadInput
+
+BATCH_ROWS = 1024
+
+
+def read_parquet(file: Path) -> Records:
+    from pyarrow import parquet
+
+    with _refusing(file, "Parquet"), parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
+        yield from read_batches(table.iter_batches(BATCH_ROWS, use_threads=False), str(file))
+
+
+def read_arrow(file: Path) -> Records:
+    from pyarrow import ipc
+
+    with _refusing(file, "Arrow"), file.open("rb") as stream, ipc.open_stream(stream) as batches:
+        yield from read_batches(batches, str(file))
+
+
+def read_batches(batches: Iterable[Any], source: str) -> Records:
+    number = 1
+    for batch in batches:
+        names = batch.schema.names
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise BadInput(f"{source}: has the column {twice[0]!r} twice. Rename or remove one.")
+        for start in range(0, len(batch), BATCH_ROWS):
+            columns = [_values(column) for column in batch.slice(start, BATCH_ROWS).columns]
+            for values in zip(*columns, strict=True):
+                yield number, dict(zip(names, values, strict=False))
+                number += 1
+
+
+@contextmanager
+def _refusing(file: Path, kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise BadInput(f"{file}: can't be read as {kind}, and may be cut short: {cause}") from None
+
+
+def _values(column: Any) -> list[Any]:
+    import pyarrow
+
+    if column.type == pyarrow.float32():  # through text, so that 0.1 does not become 0.10000000149
+        column = column.cast(pyarrow.string()).cast(pyarrow.float64())
+    values: list[Any] = column.to_pylist()
+    if pyarrow.types.is_integer(column.type) or column.type in (pyarrow.string(), pyarrow.large_string()):
+        return values
+    return list(map(_converter(column.type), values))
+
+
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", "") == "arrow.json":  # how `datasets` stores fields that differ between rows
+        return lambda value: value and json.loads(value)
+    if types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda value: value and {name: convert(value[name]) for name, convert in fields.items()}
+    if types.is_map(kind):
+        item = _converter(kind.item_type)
+        return lambda pairs: None if pairs is None else {str(key): item(value) for key, value in pairs}
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        item = _converter(kind.value_type)
+        return lambda values: values and list(map(item, values))
+    return _plain
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, str | int | list):
+        return value
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -1,0 +1,198 @@
+"""Finds the prompt and the answer in a dataset's rows, and applies the prompt template."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.configs.inputs import Rows
+from stepwell.errors import BadInput
+
+PROMPT_KEYS = ("prompt", "question", "problem", "messages", "instruction", "input", "query")
+ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "expected_answer", "solution", "output", "target")
+MAX_DEPTH = 100
+
+Messages = list[dict[str, Any]]
+
+# `\boxed{answer}` shows the model a format. Filling it in would give the answer away.
+_FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^{}]+)\}")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    """Its place in its file, from 1."""
+    prompt: str | Messages
+    answer: Any
+    """Text, even if it was typed as a number. A list or map stays as it is."""
+    columns: dict[str, Any]
+    dataset: str = ""
+    """Its dataset's name in a mixture."""
+    file: str = ""
+    """Its file, where the source's own name does not tell it."""
+
+
+class TypedNumber(float):
+    """A JSON number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class BadRow(Exception):
+    """Its catcher adds the file and line, which would be costly to spell out for every row."""
+
+
+def too_deep(where: str) -> BadInput:
+    return BadInput(f"{where}: is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def column_names(settings: Rows) -> frozenset[str]:
+    """The columns that a row may be asked for, in lower case."""
+    keys = [*PROMPT_KEYS, *ANSWER_KEYS, settings.prompt_key, settings.answer_key, *_fields(settings.prompt_template)]
+    return frozenset(name.strip().lower() for key in keys if key for name in (key, key.partition(".")[0]))
+
+
+class RowShape:
+    """Which columns to use. The first row of a file decides. `section` is where the recipe has the settings."""
+
+    def __init__(self, settings: Rows, section: str, first: dict[str, Any]) -> None:
+        self._settings, self._section, self._template = settings, section, settings.prompt_template
+        self._prompt_key = self._choose(first, "prompt_key", PROMPT_KEYS)
+        self._answer_key = self._choose(first, "answer_key", ANSWER_KEYS)
+        self._joins_input = self._prompt_key == "instruction" and not settings.prompt_key
+        self._needs_prompt = self._template is None or "prompt" in _fields(self._template)
+        self._fields = self._fields_in(first)
+        if self._needs_prompt and self._prompt_key is None:
+            raise BadRow(
+                f"no prompt column among {', '.join(first) or 'no columns':.500}. "
+                f"Name it with {section}.prompt_key=COLUMN, or call it {', '.join(PROMPT_KEYS[:3])}."
+            )
+        if not self._needs_prompt and not self._fields:
+            raise BadRow(
+                f"{section}.prompt_template names no column, so every prompt would be the same. "
+                f"Write {{prompt}} in it, or one of {', '.join(first):.500} in braces."
+            )
+        self._names: tuple[str, ...] = ()
+        self._spelling: dict[str, str] = {}
+        self._has_stray_spaces = False
+
+    def read(self, columns: dict[str, Any]) -> tuple[str | Messages, Any, dict[str, Any]]:
+        """The prompt, the answer and the columns."""
+        if tuple(columns) != self._names:
+            self._meet(columns)
+        if self._has_stray_spaces:
+            columns = {name.strip(): value for name, value in columns.items()}
+        prompt, answer = self._get(columns, self._prompt_key), None
+        if isinstance(prompt, str) and "[" in prompt and _MESSAGES_AS_TEXT.match(prompt):
+            prompt = _parsed(prompt)
+        if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
+            if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+                prompt, answer = prompt[:-1], prompt[-1]["content"]
+        elif not self._needs_prompt:
+            prompt = ""
+        elif not isinstance(prompt, str) or not prompt.strip():
+            found = "missing or empty" if prompt is None or isinstance(prompt, str) else f"{prompt!r:.60}"
+            raise BadRow(
+                f"the prompt {self._prompt_key!r} is {found}. "
+                "It must be text, or a list of messages with `role` and `content`."
+            )
+        elif self._joins_input and (extra := self._get(columns, "input")) not in (None, ""):
+            prompt = f"{prompt}\n\n{_text(extra)}"
+        if self._template is not None:
+            prompt = self._apply(self._template, prompt, columns)
+        if self._answer_key:
+            answer = self._get(columns, self._answer_key)
+        return prompt, _text(answer) if isinstance(answer, (int, float)) else answer, columns
+
+    def _meet(self, columns: dict[str, Any]) -> None:
+        """Looks at the names once for each run of rows that share them."""
+        self._names = tuple(columns)
+        self._spelling = {name.strip().lower(): name.strip() for name in columns}
+        self._has_stray_spaces = any(name != name.strip() for name in columns)
+        if len(self._spelling) < len(columns):
+            for name in columns:
+                other, used = self._spelling[name.strip().lower()], (self._prompt_key, self._answer_key)
+                lost_by_stripping = name != name.strip() and name.strip() in columns
+                if lost_by_stripping or (name.strip() != other and other.lower() in used):
+                    raise BadRow(f"has the column {other!r} twice, apart from letter case or spaces. Rename one.")
+        self._answer_key = self._answer_key or self._choose(columns, "answer_key", ANSWER_KEYS)
+        if differing := self._fields ^ self._fields_in(columns):
+            raise BadRow(f"the prompt template names the column {min(differing)!r}, which only some rows have.")
+
+    def _get(self, columns: dict[str, Any], key: str | None) -> Any:
+        if key in columns:
+            return columns[key]
+        return columns[self._spelling[key]] if key in self._spelling else key and _lookup(columns, key)
+
+    def _choose(self, row: dict[str, Any], setting: str, usual: tuple[str, ...]) -> str | None:
+        named: str | None = getattr(self._settings, setting)
+        if named and _lookup(row, named, ...) is ...:
+            raise BadRow(f"has no column {named!r}. Set {self._section}.{setting} to one of {', '.join(row):.500}.")
+        return named or next((name for name in usual if _lookup(row, name, ...) is not ...), None)
+
+    def _fields_in(self, row: dict[str, Any]) -> set[str]:
+        return {name for name in _fields(self._template) - {"prompt"} if _lookup(row, name, ...) is not ...}
+
+    def _apply(self, template: str, prompt: str | Messages, columns: dict[str, Any]) -> str | Messages:
+        if isinstance(prompt, str):
+            return self._fill(template, prompt, columns)
+        last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        if last is None:
+            raise BadRow("has no user message to apply the prompt template to.")
+        filled = prompt[last] | {"content": self._fill(template, prompt[last]["content"], columns)}
+        return [*prompt[:last], filled, *prompt[last + 1 :]]
+
+    def _fill(self, template: str, prompt: str, columns: dict[str, Any]) -> str:
+        def replace(match: re.Match[str]) -> str:
+            escaped, name = match.groups()
+            if name in self._fields:
+                return _text(self._get(columns, name))
+            return prompt if name == "prompt" else escaped or match[0]
+
+        if not (text := _FIELD.sub(replace, template)).strip():
+            raise BadRow("the prompt template gives an empty prompt.")
+        return text
+
+
+def _fields(template: str | None) -> set[str]:
+    return {name for _, name in _FIELD.findall(template or "") if name}
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if type(value) is int:
+        return str(value)
+    return value.text if isinstance(value, TypedNumber) else json.dumps(value, ensure_ascii=False)
+
+
+def _parsed(cell: str) -> Any:
+    """A list or map that a table holds as text: JSON, or Python's spelling as pandas writes it."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell, parse_float=TypedNumber)
+    try:
+        return ast.literal_eval(cell.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise BadRow(f"{cell!r:.60} starts like JSON, but is not valid JSON.") from None
+
+
+def _lookup(row: Any, key: str, missing: Any = None) -> Any:
+    """A column, whatever its letter case and stray spaces. A dotted key reaches into nested ones."""
+    if isinstance(row, str) and row.startswith(('{"', "{'")):
+        row = _parsed(row)
+    if not isinstance(row, dict):
+        return missing
+    if key in row:
+        return row[key]
+    loose = {str(name).strip().lower(): value for name, value in row.items()}
+    key = key.strip().lower()
+    head, dot, rest = key.partition(".")
+    return _lookup(loose.get(head), rest, missing) if dot and key not in loose else loose.get(key, missing)
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)

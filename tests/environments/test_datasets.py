@@ -1,0 +1,190 @@
+import json
+import sys
+
+import pytest
+
+from stepwell.configs.inputs import Data
+from stepwell.environments.datasets import Dataset, copy_datasets
+from stepwell.errors import BadInput
+from tests.optional import require
+
+CLEAN = '{"question": "Où?", "answer": "007"}\n{"question": "B", "answer": 1.50}\n'
+CHAT = [{"role": "user", "content": "Q"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **settings):
+        file = tmp_path / "rows.jsonl"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        info = copy_datasets(Data(train=str(file), **settings), tmp_path)
+        return list(Dataset(tmp_path, "train")), info["train"]
+
+    return read
+
+
+def test_answers_stay_as_typed_and_rows_are_addressed_by_index(read, tmp_path):
+    rows, info = read(CLEAN)
+    assert [(row.prompt, row.answer) for row in rows] == [("Où?", "007"), ("B", "1.50")]
+    assert info.rows == 2
+    assert Dataset(tmp_path, "train").take([1, 0, 1]) == [rows[1], rows[0], rows[1]]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [CLEAN.encode("utf-8-sig"), CLEAN.encode("utf-16"), CLEAN.replace("\n", "\r\n"), f"\n \n{CLEAN}\n", CLEAN.strip()],
+)
+def test_the_way_a_file_was_saved_changes_nothing(read, saved):
+    assert read(saved)[1] == read(CLEAN)[1]
+    assert read(CLEAN.replace("007", "7"))[1].digest != read(CLEAN)[1].digest
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Q", "answer": "A"}, "Q"),
+        ({"problem": "Q", "solution": "A"}, "Q"),
+        ({"problem": "Q", "solution": "worked out", "answer": "A"}, "Q"),
+        ({" Input": "Q", "OUTPUT": "A"}, "Q"),
+        ({"problem": "Q", "output": "A"}, "Q"),
+        ({"instruction": "Add.", "input": "1, 2", "output": "A"}, "Add.\n\n1, 2"),
+        ({"instruction": "Q", "input": "", "output": "A"}, "Q"),
+        ({"prompt": CHAT, "reward_model": {"ground_truth": "A"}}, CHAT),
+        ({"messages": [*CHAT, {"role": "assistant", "content": "A"}]}, CHAT),
+    ],
+)
+def test_the_usual_row_shapes_need_no_settings(read, row, prompt):
+    ((found,), _) = read(json.dumps(row))
+    assert (found.prompt, found.answer, found.columns) == (prompt, "A", {key.strip(): row[key] for key in row})
+
+
+def test_named_columns_win_and_nested_fields_may_differ(read):
+    text = '{"prompt": "no", "q": "Q", "a": 1, "x": {"y": 1}}\n{"q": "R", "a": [2], "x": [true]}'
+    rows, _ = read(text, prompt_key="q", answer_key="a")
+    assert [(row.prompt, row.answer) for row in rows] == [("Q", "1"), ("R", [2])]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ("\n", {}, "has no rows"),
+        (CLEAN + "\n{oops\n", {}, "rows.jsonl, line 4: is not valid JSON"),
+        (CLEAN + "[1]", {}, "line 3: .* not an object"),
+        (CLEAN + '{"answer": 1}', {}, "line 3: the prompt 'question' is missing"),
+        (CLEAN + '{"question": [{"role": "user"}]}', {}, "line 3: .*`role` and `content`"),
+        (CLEAN + '{"question": "\\ud800"}', {}, "line 3: .*surrogate"),
+        (CLEAN + '{"question": "A", "Question": "B"}', {}, "line 3: has the column 'Question' twice"),
+        (CLEAN, {"prompt_template": "Solve {promt}"}, "prompt_template names no column"),
+        ('{"a": 1}', {"prompt_template": "{a} {prompt}"}, "no prompt column among a"),
+        ('{"a": 1}\n{"b": 2}', {"prompt_template": "{a}"}, "line 2: .*the column 'a', which only some rows have"),
+        (CLEAN, {"split_validation_size": 2}, "split_validation_size: holding out 2 of 2 rows leaves none"),
+        (CLEAN, {"validation": "reasoning-gym:chain_sum:0"}, "data.validation: write reasoning-gym:TASK"),
+        ('{"text": "Q"}', {}, "no prompt column among text.*data.prompt_key"),
+        (CLEAN, {"answer_key": "label"}, "no column 'label'. Set data.answer_key to one of question, answer"),
+        (CLEAN, {"validation": "/no/such.jsonl"}, "data.validation: can't read /no/such.jsonl"),
+        (CLEAN, {"validation": "agse"}, "not a file, a hub dataset .* or a built-in task"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(read, content, settings, message):
+    with pytest.raises(BadInput, match=message):
+        read(content, **settings)
+
+
+def test_auto_validation_is_the_source_s_own_held_out_split(read, tmp_path):
+    info = copy_datasets(Data(train="ages", validation="auto"), tmp_path)
+    assert (info["train"].rows, info["validation"].rows) == (2000, 100)
+    read(CLEAN)
+    assert list(copy_datasets(Data(train=str(tmp_path / "rows.jsonl"), validation="auto"), tmp_path)) == ["train"]
+
+
+def test_a_hub_dataset_is_read_by_subset_and_split(tmp_path, monkeypatch):
+    """Through the real `datasets`, which takes a folder with the hub's layout in place of the hub."""
+    import datasets
+
+    repository = tmp_path / "owner/sums"
+    (repository / "main").mkdir(parents=True)
+    (repository / "main/train.jsonl").write_text('{"question": "A", "answer": "1"}\n' * 3)
+    (repository / "main/test.jsonl").write_text('{"question": "B", "answer": "2"}\n')
+    (repository / "README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    info = copy_datasets(Data(train="owner/sums:main", validation="auto"), tmp_path)
+    assert (info["train"].rows, info["validation"].rows) == (3, 1)
+    assert copy_datasets(Data(train="owner/sums:main:test"), tmp_path)["train"].digest == info["validation"].digest
+    with pytest.raises(BadInput, match="has no dev split, only train, test"):
+        copy_datasets(Data(train="owner/sums:main:dev"), tmp_path)
+    with pytest.raises(BadInput, match=r"can't load owner/sums(?s:.*)data\.train=FILE"):
+        copy_datasets(Data(train="owner/sums:other"), tmp_path)
+    (tmp_path / "owner/bare").mkdir()
+    (tmp_path / "owner/bare/train.jsonl").write_text('{"question": "A", "answer": "1"}\n')
+    assert list(copy_datasets(Data(train="owner/bare", validation="auto"), tmp_path)) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "prompt"),
+    [
+        ({"question": "{n}", "n": 7}, r"{prompt} {n} \boxed{} \frac{a}{b}", r"{n} 7 \boxed{} \frac{a}{b}"),
+        ({"question": "Q", "answer": 1}, r"{prompt} {{answer}} \boxed{answer}", r"Q {answer} \boxed{answer}"),
+        ({"Nums": [1, 2], "target": 3}, "Make {target} from {nums}.", "Make 3 from [1, 2]."),
+        ({"messages": CHAT * 2}, "{prompt}!", [*CHAT, {"role": "user", "content": "Q!"}]),
+    ],
+)
+def test_a_template_fills_columns_and_leaves_other_braces(read, row, template, prompt):
+    assert read(json.dumps(row), prompt_template=template)[0][0].prompt == prompt
+
+
+def prompts(folder, split):
+    return [row.prompt for row in Dataset(folder, split)]
+
+
+@pytest.mark.parametrize(("size", "held_out"), [(0.2, 4), (3, 3), (0.001, 1), (0.999, 19)])
+def test_a_validation_split_is_the_same_in_any_format_and_order(read, tmp_path, size, held_out):
+    read("\n".join(json.dumps({"question": f"Q{n}", "answer": n}) for n in range(20)), split_validation_size=size)
+    train, validation = prompts(tmp_path, "train"), prompts(tmp_path, "validation")
+    assert len(validation) == held_out
+    assert sorted(train + validation) == sorted(f"Q{n}" for n in range(20))
+    (tmp_path / "rows.csv").write_text("problem,solution\n" + "".join(f"Q{n},{n}\n" for n in reversed(range(20))))
+    copy_datasets(Data(train=str(tmp_path / "rows.csv"), split_validation_size=size), tmp_path)
+    assert prompts(tmp_path, "validation") == validation[::-1]
+
+
+def test_copies_of_a_row_stay_on_one_side_of_the_split(read, tmp_path):
+    read("\n".join(json.dumps({"question": f"Q{n % 5}"}) for n in range(10)), split_validation_size=5)
+    assert len(prompts(tmp_path, "validation")) == 4
+    assert not set(prompts(tmp_path, "train")) & set(prompts(tmp_path, "validation"))
+
+
+def test_a_mixture_s_rows_follow_each_other_and_keep_their_own_settings(read, tmp_path):
+    read(CLEAN)
+    file = str(tmp_path / "rows.jsonl")
+    mixture = [
+        {"name": "plain", "train": file},
+        {"name": "ages", "train": "ages", "validation": "auto"},
+        {"name": "loud", "train": file, "prompt_template": "{prompt}!", "split_validation_size": 1},
+    ]
+    info = copy_datasets(Data(mixture=mixture), tmp_path)
+    assert [(part.name, part.rows) for part in info["train"].parts] == [("plain", 2), ("ages", 2000), ("loud", 1)]
+    assert [(part.name, part.rows) for part in info["validation"].parts] == [("ages", 100), ("loud", 1)]
+    rows = Dataset(tmp_path, "train").take([1, 2, 2002])
+    assert [row.dataset for row in rows] == ["plain", "ages", "loud"]
+    assert [info["train"].source_of(row) for row in rows] == [file, "ages", file]
+    assert [row.prompt.endswith("!") for row in rows] == [False, False, True]
+
+
+def test_a_reasoning_gym_task_is_seeded_and_validates_on_other_rows(tmp_path):
+    gym = require("reasoning_gym")
+    data = Data(train="reasoning-gym:chain_sum:5", validation="auto")
+    info = copy_datasets(data, tmp_path)
+    assert info == copy_datasets(data, tmp_path)
+    assert (info["train"].rows, info["validation"].rows) == (5, 200)
+    assert not set(prompts(tmp_path, "train")) & set(prompts(tmp_path, "validation"))
+    for row in Dataset(tmp_path, "train"):
+        assert gym.get_score_answer_fn(row.columns["reasoning_gym"])(row.answer, row.columns) == 1
+    with pytest.raises(BadInput, match=r"no task 'chainsum'\. The nearest are chain_sum"):
+        copy_datasets(Data(train="reasoning-gym:chainsum"), tmp_path)
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "reasoning_gym", None)
+    with pytest.raises(BadInput, match="`reasoning-gym` extra"):
+        copy_datasets(Data(train="reasoning-gym:chain_sum"), tmp_path)
