@@ -1,0 +1,1 @@
+"""Moves rollouts and weights between workers, so that tasks pass only metadata."""

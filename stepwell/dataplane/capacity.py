@@ -1,0 +1,50 @@
+"""How much a run needs the store to hold, from its recipe and the headers of the model's files."""
+
+import json
+import math
+from pathlib import Path
+
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput
+
+GIB = 2**30
+_BYTES_PER_TOKEN = 24
+"""An id, two logprobs and its text."""
+
+
+def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: int) -> int:
+    """Keys are spread by hash and failed attempts stay until their step ends, so the default is generous."""
+    if recipe.data_plane.capacity_gib:
+        return int(recipe.data_plane.capacity_gib * GIB)
+    grpo = recipe.grpo
+    samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    if grpo.use_dynamic_sampling:
+        samples = math.ceil(samples * grpo.batch_multiplier) * grpo.dynamic_sampling_max_gen_batches
+    samples += min(validation_rows, grpo.max_val_samples or validation_rows) * grpo.val_num_generations_per_prompt
+    batches = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length * _BYTES_PER_TOKEN
+    weights = _published_parameters(recipe, model_dir) * (2 if recipe.policy.precision == "bfloat16" else 4)
+    return GIB // 4 + (batches + weights) * (3 if nodes > 1 else 2) // (2 * nodes)
+
+
+def check_capacity(recipe: Recipe, model_dir: Path, nodes: int, *, has_gpus: bool) -> None:
+    precision, capacity = recipe.policy.precision, recipe.data_plane.capacity_gib
+    if capacity is None:
+        return
+    is_halved = precision == "bfloat16" or (precision == "auto" and has_gpus)
+    needed = _published_parameters(recipe, model_dir) * (2 if is_halved else 4) / GIB
+    if capacity * nodes < needed:
+        raise BadInput(
+            f"data_plane.capacity_gib: {nodes} x {capacity:g} GiB can't hold the model's weights, which take "
+            f"{needed:.3g} GiB. Raise it well above {needed / nodes:.3g}, or set it to null."
+        )
+
+
+def _published_parameters(recipe: Recipe, model_dir: Path) -> int:
+    shapes = []
+    for file in model_dir.glob("*.safetensors"):
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        shapes += [entry["shape"] for name, entry in header.items() if name != "__metadata__"]
+    if recipe.policy.lora.enabled:
+        return sum(recipe.policy.lora.dim * sum(shape) for shape in shapes if len(shape) == 2)
+    return sum(map(math.prod, shapes))

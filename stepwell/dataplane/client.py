@@ -1,0 +1,76 @@
+"""Reads and writes a batch's columns. The producer writes and the consumer reads: one hop."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepwell.dataplane.codec import Encoded, check_size, decode
+from stepwell.dataplane.meta import KVBatchMeta
+from stepwell.dataplane.stores.protocol import Store
+
+Columns = Mapping[str, Sequence[Any]]
+"""One group's rows by column. A column with a single row, such as the prompt, holds for every sample."""
+
+
+class DataPlaneClient:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._traffic: Counter[str] = Counter()
+
+    def put(self, values: Mapping[str, Sequence[Any]], *, lent: bool = False) -> None:
+        """Writes each list of rows under its key."""
+        started = time.perf_counter()
+        encoded = {key: check_size(Encoded(rows), key) for key, rows in values.items()}
+        self._store.put(encoded, lent=lent)
+        self._count("put", started, [value.size for value in encoded.values()])
+
+    def get(self, keys: Sequence[str]) -> list[list[Any]]:
+        started = time.perf_counter()
+        decoded, sizes = {}, []
+        for key, value in self._store.get(keys):
+            decoded[key] = decode(value, key)
+            sizes.append(len(value))
+        self._count("get", started, sizes)
+        return [decoded[key] for key in keys]
+
+    def write_groups(self, groups: Mapping[str, Columns]) -> None:
+        """Writes one value per group and column, under the group's prefix."""
+        # Column by column: values that are written side by side lie side by side, and reads are by column.
+        names = dict.fromkeys(name for columns in groups.values() for name in columns)
+        self.put({f"{at}/{name}": each[name] for name in names for at, each in groups.items() if name in each})
+
+    def read_groups(self, meta: KVBatchMeta, columns: Sequence[str]) -> dict[str, dict[str, list[Any]]]:
+        """The named columns of every group that `meta` has a sample of, as they were written."""
+        if unknown := [name for name in columns if name not in meta.columns]:
+            raise KeyError(f"the batch has no column {unknown[0]}; it has {', '.join(meta.columns)}")
+        prefixes = list(dict.fromkeys(key.prefix for key in meta.keys))
+        values = iter(self.get([f"{at}/{meta.columns[name]}" for at in prefixes for name in columns]))
+        return {at: {name: next(values) for name in columns} for at in prefixes}
+
+    def read(self, meta: KVBatchMeta, columns: Sequence[str]) -> list[dict[str, Any]]:
+        """The named columns, per sample."""
+        groups = self.read_groups(meta, columns)
+        return [sample_of(groups[prefix], row) for prefix, row in meta.keys]
+
+    def write_column(self, meta: KVBatchMeta, stored_as: str, rows: Sequence[Any]) -> None:
+        """Writes one more row for each sample. `meta` must hold whole groups, in order."""
+        groups: dict[str, list[Any]] = {}
+        for key, row in zip(meta.keys, rows, strict=True):
+            if key.row != len(group := groups.setdefault(key.prefix, [])):
+                raise ValueError(f"a column can only be added to whole groups, and {key.prefix} is not")
+            group.append(row)
+        self.write_groups({at: {stored_as: group} for at, group in groups.items()})
+
+    def take_traffic(self) -> dict[str, float]:
+        """The bytes, keys and seconds moved since the last call, in all and per operation."""
+        traffic, self._traffic = self._traffic, Counter()
+        return dict(traffic)
+
+    def _count(self, operation: str, started: float, sizes: list[int]) -> None:
+        moved = {"bytes": sum(sizes), "keys": len(sizes), "seconds": time.perf_counter() - started}
+        self._traffic.update(moved | {f"{operation}/{name}": value for name, value in moved.items()})
+
+
+def sample_of(columns: Columns, row: int) -> dict[str, Any]:
+    return {name: rows[row if len(rows) > 1 else 0] for name, rows in columns.items()}

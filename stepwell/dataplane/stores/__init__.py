@@ -1,0 +1,1 @@
+"""Stores move bytes and know nothing of rollouts."""

@@ -1,0 +1,1 @@
+"""The Mooncake store. Its library is imported only when it is chosen."""

@@ -1,0 +1,35 @@
+"""Memory that is registered with Mooncake, and used again: new pages and registering them cost more than a transfer."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from stepwell.dataplane.codec import Bytes
+from stepwell.dataplane.stores.mooncake.library import check
+
+BLOCK_BYTES = 33 * 2**20
+"""Room for two parcels, or two buckets of weights with their headers."""
+
+
+class Buffers:
+    """Holds no more blocks than were ever in use at once."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._blocks: list[Bytes] = []
+        self._free: list[int] = []
+
+    def take(self, size: int) -> Bytes:
+        """Its block is free again once the last view of it is gone."""
+        number = next((n for n in self._free[::-1] if len(self._blocks[n]) >= size), len(self._blocks))
+        if number < len(self._blocks):
+            self._free.remove(number)
+        else:
+            block = np.empty(max(size, BLOCK_BYTES), np.uint8)
+            check([self._client.register_buffer(block.ctypes.data, len(block))], "register a buffer")
+            self._blocks.append(block)
+        # Not a slice, whose own views would refer to the block and not to the slice.
+        lease = np.frombuffer(self._blocks[number].data, np.uint8, size)
+        weakref.finalize(lease, self._free.append, number)
+        return lease

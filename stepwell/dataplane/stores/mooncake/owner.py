@@ -1,0 +1,27 @@
+"""Lends one node's memory to Mooncake. Data dies with the process that lent it, so no other worker lends any."""
+
+import uuid
+from collections.abc import Sequence
+
+from stepwell.configs.operations import Mooncake
+from stepwell.dataplane.stores.mooncake.library import check, connect
+from stepwell.dataplane.stores.mooncake.store import Segment
+
+_NOT_FOUND, _UNFINISHED = -704, -703
+_BATCH_KEYS = 128
+
+
+class SegmentOwner:
+    def __init__(self, settings: Mooncake, master: str, address: str, capacity: int) -> None:
+        # With room for the allocator's gaps, so that it is the shelf that says when the store is full.
+        self._client = connect(settings, master, address, capacity + capacity // 4 + 2**26)
+        self.segment = Segment(self._client.get_hostname(), f"stepwell-{uuid.uuid4().hex}-")
+
+    def is_connected(self) -> bool:
+        return bool(self._client.health_check() == 0)
+
+    def remove(self, names: Sequence[str]) -> None:
+        for at in range(0, len(names), _BATCH_KEYS):
+            # By force, as a value is leased for seconds after each read. One whose writer died never arrived.
+            codes = self._client.batch_remove(list(names[at : at + _BATCH_KEYS]), True)
+            check((code for code in codes if code not in (_NOT_FOUND, _UNFINISHED)), "remove values")

@@ -1,0 +1,22 @@
+"""What the data plane asks of a store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from stepwell.dataplane.codec import Bytes, Encoded
+
+
+class Store(Protocol):
+    """A worker's connection to the store. Until it is opened, it can be sent to other processes."""
+
+    def open(self, address: str, previous: "Store | None") -> "Store":
+        """`address` is this worker's own. Returns `previous` if that still serves, and otherwise closes it."""
+
+    def put(self, values: Mapping[str, Encoded], *, lent: bool = False) -> None:
+        """A key is written once: a second write raises `AlreadyWritten`. A full store raises `StoreFull`.
+
+        A lent value may stay with the writer and be lost with it. That saves a copy between nodes.
+        """
+
+    def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:
+        """Each key and its value, as they arrive. Raises `DataLost` if any key is missing."""

@@ -1,0 +1,84 @@
+"""A policy version's weights, as bounded buckets plus a manifest. Tensors are raw bytes here."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell.dataplane.client import DataPlaneClient
+from stepwell.errors import DataLost
+
+BUCKET_BYTES = 16 * 2**20
+_BUCKETS_PER_CALL = 8
+"""A call to a shelf takes as long as moving a bucket does."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """The number says how many steps were applied; the fingerprint tells drifted weights apart."""
+
+    number: int
+    fingerprint: str
+
+    @classmethod
+    def as_loaded(cls, revision: str) -> "Version":
+        """The weights that a generator read from the model's own files."""
+        return cls(0, f"revision {revision}")
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+def publish_weights(
+    client: DataPlaneClient,
+    prefix: str,
+    version: Version,
+    tensors: Iterable[RawTensor],
+    bucket_bytes: int = BUCKET_BYTES,
+) -> None:
+    """Streams `tensors` into buckets, splitting large ones. The manifest is written last."""
+    entries: list[tuple[str, str, tuple[int, ...], int]] = []
+    buckets, count = enumerate(_fill_buckets(tensors, bucket_bytes, entries)), 0
+    while some := {f"{prefix}/{number}": pieces for number, pieces in islice(buckets, _BUCKETS_PER_CALL)}:
+        client.put(some, lent=True)
+        count += len(some)
+    client.put({f"{prefix}/manifest": [{"version": asdict(version), "buckets": count, "tensors": entries}]})
+
+
+def _fill_buckets(tensors: Iterable[RawTensor], size: int, entries: list[Any]) -> Iterator[list[NDArray[np.uint8]]]:
+    """Notes each tensor in `entries`, with the number of its pieces."""
+    pieces: list[NDArray[np.uint8]] = []
+    room = size
+    for tensor in tensors:
+        rest, count = tensor.data, 0
+        while count == 0 or len(rest):
+            if room == 0 or (count == 0 and room < len(rest) <= size):  # a split tensor has to be joined again
+                yield pieces
+                pieces, room = [], size
+            piece, rest = rest[:room], rest[room:]
+            pieces.append(piece)
+            count, room = count + 1, room - len(piece)
+        entries.append((tensor.name, tensor.dtype, tensor.shape, count))
+    if pieces:
+        yield pieces
+
+
+def pull_weights(client: DataPlaneClient, prefix: str, version: Version) -> Iterator[RawTensor]:
+    """The tensors again, holding a few buckets at a time."""
+    ((manifest,),) = client.get([f"{prefix}/manifest"])
+    if Version(**manifest["version"]) != version:
+        raise DataLost(f"{prefix} holds {Version(**manifest['version'])}, not {version}")
+    keys = [f"{prefix}/{number}" for number in range(manifest["buckets"])]
+    calls = (client.get(keys[at : at + _BUCKETS_PER_CALL]) for at in range(0, len(keys), _BUCKETS_PER_CALL))
+    pieces = chain.from_iterable(chain.from_iterable(calls))
+    for name, dtype, shape, count in manifest["tensors"]:
+        data = next(pieces) if count == 1 else np.concatenate([next(pieces) for _ in range(count)])
+        yield RawTensor(name, dtype, tuple(shape), data)
