@@ -1,0 +1,75 @@
+"""Sealed batches on disk: every column of every group, and the samples' tags.
+
+A file is one codec value whose rows are bytes: first an index, then a value per group and column.
+Its name holds its digest, so an attempt that was never sealed can't take a sealed batch's place.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from stepwell.dataplane.client import Columns
+from stepwell.dataplane.codec import decode, encode
+from stepwell.errors import DataLost, RunFailed
+from stepwell.records import files
+from stepwell.records.schema import FORMAT, Seal
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch apart from any store, so that equal samples give equal bytes whatever their keys were."""
+
+    groups: list[Columns]
+    samples: list[tuple[int, int]]
+    """Each sample's group, and its row there."""
+    prompt_lengths: list[int]
+    reply_lengths: list[int]
+    tags: dict[str, list[Any]]
+
+
+class Batches:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "batches"
+
+    def file(self, step: int, digest: str) -> Path:
+        return self.folder / f"{step:06d}-{digest}.bin"
+
+    def write(self, step: int, batch: Batch) -> str:
+        """Returns the digest."""
+        index = {"format": FORMAT, **vars(batch), "groups": [list(group) for group in batch.groups]}
+        values = [encode([index]), *(encode(rows) for group in batch.groups for rows in group.values())]
+        data = encode([np.frombuffer(value, np.uint8) for value in values])
+        digest = xxhash.xxh3_64_hexdigest(data)
+        files.replace(self.file(step, digest), data)
+        return digest
+
+    def read(self, seal: Seal) -> Batch:
+        file = self.file(seal.step, seal.digest)
+        try:
+            data = file.read_bytes()
+            if xxhash.xxh3_64_hexdigest(data) != seal.digest:
+                raise DataLost(str(file))
+            values = (decode(value, str(file)) for value in decode(data, str(file)))
+            (index,) = next(values)
+            groups: list[Columns] = [{name: next(values) for name in names} for names in index["groups"]]
+        except (FileNotFoundError, DataLost):
+            raise RunFailed(f"the sealed batch {file} is missing or damaged. Restore it from a backup.") from None
+        samples = [(group, row) for group, row in index["samples"]]
+        return Batch(groups, samples, index["prompt_lengths"], index["reply_lengths"], index["tags"])
+
+    def has(self, seal: Seal) -> bool:
+        return self.file(seal.step, seal.digest).exists()
+
+    def remove_through(self, step: int) -> None:
+        for file in self.folder.glob("[0-9]*-*.bin"):
+            if int(file.name.partition("-")[0]) <= step:
+                file.unlink()
+
+    def remove_unsealed(self, seal: Seal) -> None:
+        """Drops other attempts at the same step."""
+        for file in self.folder.glob(f"{seal.step:06d}-*.bin"):
+            if file != self.file(seal.step, seal.digest):
+                file.unlink()

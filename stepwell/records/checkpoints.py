@@ -1,0 +1,93 @@
+"""The checkpoint index. A checkpoint is a backend's files plus a manifest, and appears all at once."""
+
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+from stepwell.configs.operations import Checkpointing
+from stepwell.dataplane.weights import Version
+from stepwell.errors import RunFailed
+from stepwell.records import files
+from stepwell.records.batches import Batches
+from stepwell.records.journal import Journal, encode_record, read_record
+from stepwell.records.schema import Record
+from stepwell.records.team import Team
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(Record, frozen=True):
+    step: int
+    fingerprint: str
+    files: dict[str, str]
+    """Each file's digest."""
+
+
+class DamagedCheckpoint(RunFailed):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, team: Team | None = None) -> None:
+        self._root, self._team = run_folder / "checkpoints", team or Team()
+
+    def folder(self, step: int) -> Path:
+        return self._root / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        numbers = (folder.name.removeprefix("step-") for folder in self._root.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def write(self, version: Version, save: Callable[[Path], None]) -> None:
+        team = self._team
+        with team.new_folder(self.folder(version.number)) as folder:
+            save(folder)
+            team.gather(None)
+            found = team.gather([file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()])
+            names = sorted(set(chain(*found)))
+            digests = dict(zip(names, team.share(files.file_digest, (folder / name for name in names)), strict=True))
+            if team.rank == 0:
+                manifest = Manifest(step=version.number, fingerprint=version.fingerprint, files=digests)
+                (folder / MANIFEST).write_bytes(encode_record(manifest))
+
+    def verify(self, step: int) -> Manifest:
+        """Reads every byte."""
+        return self._team.agree(lambda: self._verify_own_share(step))
+
+    def _verify_own_share(self, step: int) -> Manifest:
+        folder = self.folder(step)
+        try:
+            manifest = read_record(folder / MANIFEST, Manifest)
+            share = list(manifest.files.items())[self._team.rank :: self._team.size]
+            changed = [name for name, digest in share if files.file_digest(folder / name) != digest]
+        except OSError as error:
+            raise DamagedCheckpoint(f"{error.filename}: {error.strerror}") from None
+        except RunFailed:
+            raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged") from None
+        if changed or manifest.step != step:
+            raise DamagedCheckpoint(f"{folder / (changed or [MANIFEST])[0]} is damaged")
+        return manifest
+
+    def set_aside(self, step: int) -> None:
+        """Takes a damaged checkpoint out of the index. Its files stay for the user to rescue or delete."""
+        aside = self._root / f"damaged-{self.folder(step).name}"
+        files.remove(aside)
+        self.folder(step).rename(aside)
+
+
+def prune(journal: Journal, settings: Checkpointing) -> None:
+    """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
+    checkpoints = Checkpoints(journal.folder)
+    steps = checkpoints.steps()
+    sign = 1 if settings.higher_is_better else -1
+
+    def rank(step: int) -> tuple[bool, float, int]:
+        value = journal.metrics_of(step).get(settings.metric_name)
+        return value is not None, sign * (value or 0), step
+
+    best = sorted(steps, key=rank, reverse=True)[: settings.keep_top_k]
+    for step in set(steps) - {*best, *steps[-2:]}:
+        files.remove(checkpoints.folder(step))
+    if settings.keep_last_batches is not None and len(steps) >= 2:
+        unwanted = journal.commits.last_number() - settings.keep_last_batches
+        Batches(journal.folder).remove_through(min(unwanted, steps[-2]))

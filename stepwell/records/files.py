@@ -1,0 +1,142 @@
+"""Durable writes. After a crash at any point, a file or folder is either whole or absent."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from stepwell.errors import RunFailed
+
+PARTIAL = ".partial-"
+"""How the name of everything unfinished begins."""
+
+
+def write_once(file: Path, data: bytes) -> None:
+    """Raises `FileExistsError` if the file is already there."""
+    with _partial(file) as partial:
+        _write(partial, data)
+        try:
+            os.link(partial, file)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            # Some mounted file systems have no hard links. The driver's lock makes this safe there.
+            if file.exists():
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file)) from None
+            partial.rename(file)
+
+
+def replace(file: Path, data: bytes) -> None:
+    with _partial(file) as partial:
+        _write(partial, data)
+        partial.replace(file)
+
+
+def copy_file(source: Path, file: Path) -> None:
+    with new_file(file) as partial:
+        shutil.copyfile(source, partial)
+
+
+@contextmanager
+def new_file(file: Path) -> Iterator[Path]:
+    """Yields a path to write, which takes the place of `file` when the block ends well."""
+    with _partial(file) as partial:
+        yield partial
+        _sync(partial)
+        partial.replace(file)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `folder` when the block ends well."""
+    with _partial(folder) as partial:
+        partial.mkdir()
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        remove(folder)
+        partial.rename(folder)
+
+
+def remove(folder: Path) -> None:
+    """Renames first, so that a crash can't leave half of a folder under its proper name."""
+    if folder.exists():
+        _delete(folder.rename(_partial_name(folder)))
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(f"{PARTIAL}*"):
+        _delete(path)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """For files that never change, a hard link is a free copy."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def link_tree(source: Path, target: Path) -> None:
+    shutil.copytree(source, target, copy_function=link_or_copy, dirs_exist_ok=True)
+
+
+def file_digest(file: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def reporting_a_full_disk(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunFailed(f"the disk is full ({error.strerror}): can't write {target}. Free some space.") from None
+        raise
+
+
+@contextmanager
+def _partial(target: Path) -> Iterator[Path]:
+    partial = _partial_name(target)
+    try:
+        with reporting_a_full_disk(target):
+            if not target.parent.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _sync(target.parent.parent)
+            yield partial
+            _sync(target.parent)
+    finally:
+        _delete(partial)
+
+
+def _partial_name(target: Path) -> Path:
+    return target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
+
+
+def _write(file: Path, data: bytes) -> None:
+    file.write_bytes(data)
+    _sync(file)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

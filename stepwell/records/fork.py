@@ -1,0 +1,95 @@
+"""Starts a journal from another run's first steps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput
+from stepwell.records import files
+from stepwell.records.batches import Batches
+from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.identity import last_start, recipe_of
+from stepwell.records.journal import Journal, Series
+from stepwell.records.schema import Inputs, Parent
+
+
+@dataclass(frozen=True)
+class ForkPoint:
+    """The state of a run after `step` steps."""
+
+    journal: Journal
+    step: int
+
+    def check_retained(self) -> None:
+        if self.step not in (retained := retained_steps(self.journal)):
+            starts = [step for step in retained if step - 1 not in retained]
+            ends = [step for step in retained if step + 1 not in retained]
+            spans = ", ".join(f"{a} to {b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+            raise BadInput(f"{self.journal.folder} can't rebuild step {self.step}. Choose from: {spans}.")
+
+    def check_fits(self, recipe: Recipe, inputs: Inputs) -> None:
+        start = last_start(self.journal)
+        if inputs.model.revision != start.inputs.model.revision:
+            raise BadInput("policy.model_name: a fork keeps its parent's starting model. Train a new run instead.")
+        for key in ("revision", "backend", "precision", "deterministic", "lora", "worker_extension_cls"):
+            if getattr(recipe.policy, key) != getattr(recipe_of(start).policy, key):
+                raise BadInput(f"policy.{key}: a fork replays its parent's steps, and so can't change this.")
+        if self.step and recipe.policy.lora.enabled and recipe.grpo.seed != recipe_of(start).grpo.seed:
+            raise BadInput("grpo.seed: it gave the adapters their first values, so a fork with LoRA can't change it.")
+        if self.step and recipe.grpo.async_grpo.enabled and self.step - 1 not in retained_steps(self.journal):
+            raise BadInput(
+                f"an async fork samples its first batch from step {self.step - 1}, which {self.journal.folder} can't "
+                "rebuild. Choose a later step, or set grpo.async_grpo.enabled=false."
+            )
+        if recipe.grpo.max_num_steps < self.step:
+            raise BadInput(f"grpo.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
+
+    def parent(self, inputs: Inputs) -> Parent:
+        link = self.journal.mlflow_links.last()
+        return Parent(
+            run_id=self.journal.header().run_id,
+            folder=str(self.journal.folder),
+            step=self.step,
+            cursor=self.journal.cursor_after(self.step) if self._has_same("train", inputs) else 0,
+            mlflow_run_id=link.id if link else None,
+        )
+
+    def copy_to(self, child: Journal, inputs: Inputs) -> None:
+        """The child needs nothing of its parent afterwards, and takes none of its later batches."""
+        parent = self.journal
+        pairs: list[tuple[Series[Any], Series[Any]]] = [
+            (parent.seals, child.seals),
+            (parent.commits, child.commits),
+        ]
+        if self._has_same("validation", inputs):
+            pairs.append((parent.validations, child.validations))
+        for source, target in pairs:
+            for step in source.numbers():
+                if step <= self.step:
+                    target.write(step, source[step])
+        for conditions in parent.conditions:
+            if self.step and conditions.time <= parent.commits[self.step].time:
+                child.conditions.append(conditions)
+        theirs, ours = Batches(parent.folder), Batches(child.folder)
+        with files.new_folder(ours.folder) as folder:
+            for seal in filter(theirs.has, child.seals):
+                file = theirs.file(seal.step, seal.digest)
+                files.link_or_copy(file, folder / file.name)
+        checkpoints = Checkpoints(parent.folder)
+        for step in [step for step in checkpoints.steps() if step <= self.step][-2:]:
+            with files.new_folder(Checkpoints(child.folder).folder(step)) as folder:
+                files.link_tree(checkpoints.folder(step), folder)
+
+    def _has_same(self, split: Any, inputs: Inputs) -> bool:
+        old, new = last_start(self.journal).inputs.data.get(split), inputs.data.get(split)
+        return bool(old and new and old.digest == new.digest)
+
+
+def retained_steps(journal: Journal) -> list[int]:
+    """The steps that a checkpoint, or the starting model, and the sealed batches after it lead to."""
+    checkpoints, batches = set(Checkpoints(journal.folder).steps()), Batches(journal.folder)
+    retained = [0]
+    for step in journal.commits.numbers():
+        if step in checkpoints or (retained[-1] == step - 1 and batches.has(journal.seals[step])):
+            retained.append(step)
+    return retained

@@ -1,0 +1,107 @@
+"""What makes two recipes the same run."""
+
+import json
+from pathlib import PurePath
+from typing import Any
+
+import xxhash
+
+from stepwell.configs.recipe import Recipe, flatten
+from stepwell.errors import BadInput
+from stepwell.records.journal import Journal
+from stepwell.records.schema import Inputs, Start
+
+# These only decide what fits where. They change rounding, so a run that changes them is inexact.
+ROUNDING = (
+    "policy.train_mb_tokens",
+    "policy.logprob_chunk_size",
+    "policy.cpu_offload",
+    "policy.parallel.",
+    "policy.generation.batch_size",
+    "policy.generation.replicas",
+    "policy.generation.vllm_cfg.",
+)
+# These may change on resume, by prefix. A new setting counts as affecting training until it is listed.
+OPERATIONAL = (
+    "name",
+    "checkpointing.",
+    "cluster.",
+    "data_plane.",
+    "logger.",
+    "recovery.",
+    "schedule.",
+    "grpo.val_",
+    "grpo.max_val_samples",
+    "grpo.async_grpo.max_trajectory_age_steps",
+    "grpo.stop_at_validation_",
+    "env.num_workers",
+    "env.timeout_s",
+    "policy.generation.colocated.",
+    "policy.generation.weight_sync",
+    "policy.activation_checkpointing",
+    *ROUNDING,
+)
+_MAY_GROW = ("grpo.max_num_steps", "grpo.max_num_epochs")
+_BY_CONTENT = ("policy.model_name", "data.train", "data.validation")
+
+
+def last_start(journal: Journal) -> Start:
+    if start := journal.starts.last():
+        return start
+    raise BadInput(f"{journal.folder} ended before it had begun. Run its first command again.")
+
+
+def recipe_of(start: Start) -> Recipe:
+    # Through the model, so that a setting added since then has its default.
+    return Recipe.model_validate(start.recipe)
+
+
+def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:
+    """Each key that keeps `recipe` from going on with the run, and how it differs."""
+    old, new = _identity(recipe_of(start), start.inputs), _identity(recipe, inputs)
+    found = {}
+    for key in old | new:
+        before, after = old.get(key), new.get(key)
+        grew = key in _MAY_GROW and (after is None or (before is not None and after > before))
+        if before != after and not grew:
+            found[key] = f"was {before}, is now {after}"
+    return found
+
+
+def validation_method(recipe: Recipe, inputs: Inputs) -> str:
+    deciding: tuple[str, ...] = (
+        "data.",
+        "env.",
+        "extra.",
+        "grpo.seed",
+        "policy.generation.",
+        "policy.max_total_sequence_length",
+    )
+    deciding += ("grpo.max_rollout_turns", "policy.tokenizer.")
+    settings = {key: value for key, value in _identity(recipe, inputs).items() if key.startswith(deciding)}
+    del settings["data.train"]
+    sizes = recipe.grpo.max_val_samples, recipe.grpo.val_num_generations_per_prompt
+    return xxhash.xxh3_64_hexdigest(json.dumps([settings, sizes], sort_keys=True).encode())
+
+
+def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
+    """Files count by content and code by name, so that a project can be moved."""
+    settings = flatten(recipe.public())
+    identity = {key: value for key, value in settings.items() if not key.startswith(OPERATIONAL + _BY_CONTENT)}
+    identity["env.rewards"] = _named(settings["env.rewards"])
+    identity["env.tools"] = [PurePath(tool).name for tool in recipe.env.tools]
+    identity["env.environment"] = recipe.env.environment and PurePath(recipe.env.environment).name
+    identity["data.mixture"] = [
+        each | {"train": None, "validation": None, "rewards": _named(each["rewards"])}
+        for each in settings["data.mixture"]
+    ]
+    if extension := recipe.policy.worker_extension_cls:
+        identity["policy.worker_extension_cls"] = PurePath(extension).name.rpartition(":")[2]
+    identity["policy.model_name"] = f"revision {inputs.model.revision}"
+    for split, data in inputs.data.items():
+        identity[f"data.{split}"] = f"{data.rows} rows with digest {data.digest}"
+    return identity
+
+
+def _named(rewards: list[dict[str, Any]]) -> list[str]:
+    return [f"{r['weight']} x {PurePath(r['function']).name} {r['args'] or ''}".strip() for r in rewards]

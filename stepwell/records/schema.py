@@ -1,0 +1,141 @@
+"""The journal's records. Changing what they mean takes a new `FORMAT` and a migration."""
+
+import math
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from stepwell.configs.algorithm import UpdateSettings
+from stepwell.environments.datasets import DatasetInfo
+from stepwell.environments.sources import Split
+
+FORMAT = 1
+
+# JSON has no infinity, and a diagnostic that overflowed must not make its record unreadable.
+Metrics = Annotated[
+    dict[str, float], AfterValidator(lambda given: {k: v for k, v in given.items() if math.isfinite(v)})
+]
+
+
+class Record(BaseModel, frozen=True):
+    time: float = Field(default_factory=time.time)
+
+
+class ModelInfo(BaseModel, frozen=True):
+    name: str
+    """The hub id, folder or MLflow URI."""
+    revision: str
+    """A hub model's commit, or the digest of a folder's files."""
+    folder: str
+    registered: str | None = None
+    """For a model from MLflow's registry, the URI of its exact version."""
+
+
+class Inputs(BaseModel, frozen=True):
+    """What a recipe's names stood for when it was read."""
+
+    model: ModelInfo
+    data: dict[Split, DatasetInfo]
+    reward_code: dict[str, str]
+    """A digest of each reward or extension file."""
+
+
+class Parent(BaseModel, frozen=True):
+    """Where a fork branched off."""
+
+    run_id: str
+    folder: str
+    step: int
+    cursor: int
+    """Where the fork goes on in the prompt order: 0 if its data is new."""
+    mlflow_run_id: str | None
+
+
+class Header(Record, frozen=True):
+    run_id: str
+    parent: Parent | None = None
+
+
+class Start(Record, frozen=True):
+    """A driver took up the run."""
+
+    recipe: dict[str, Any]
+    inputs: Inputs
+    versions: dict[str, str]
+
+
+class End(Record, frozen=True):
+    """A driver let go of the run. One that was killed leaves none."""
+
+    start: int
+    state: Literal["completed", "failed", "stopped"]
+    message: str = ""
+
+
+class Shown(BaseModel, frozen=True):
+    """A reply kept for display. Long text is cut."""
+
+    prompt: str
+    completion: str
+    answer: str | None
+    reward: float | None
+    advantage: float | None
+    finish_reason: str
+
+
+class Seal(Record, frozen=True):
+    """Batch `step` is on disk, and will never be generated again."""
+
+    step: int
+    digest: str
+    sampled_from: int
+    """The policy version that generated it."""
+    cursor: int
+    """Prompts used, this batch's included."""
+    metrics: Metrics
+    shown: list[Shown]
+
+
+class Commit(Record, frozen=True):
+    """Batch `step` was applied."""
+
+    step: int
+    batch_digest: str
+    cursor: int
+    fingerprint: str
+    settings: UpdateSettings
+    metrics: Metrics
+
+
+class Validation(Record, frozen=True):
+    """Of the weights after `step` steps."""
+
+    step: int
+    method: str
+    """A digest of the rows and settings. Two results can be compared only if it is the same."""
+    metrics: Metrics
+    shown: list[Shown]
+
+
+class Recovery(Record, frozen=True):
+    step: int
+    role: str
+    cause: str
+    seconds: float
+
+
+class Conditions(Record, frozen=True):
+    """What bit-exact results depend on, whenever it is new. `inexact` says why they no longer hold."""
+
+    facts: dict[str, str]
+    inexact: str | None = None
+
+
+class Link(Record, frozen=True):
+    """The run's entry in a view."""
+
+    address: str
+    id: str
+    page: str
+    """Its path in that view's UI."""

@@ -1,0 +1,140 @@
+"""MLflow's model registry: registering a final model, promoting it, and starting from one."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from stepwell.configs.secrets import redact
+from stepwell.errors import BadInput
+from stepwell.records import files
+from stepwell.records.identity import last_start, recipe_of
+from stepwell.records.journal import Journal
+from stepwell.records.tracking.artifacts import local_path, put_folder
+from stepwell.records.tracking.server import TrackingServer
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+|latest))")
+_MEASURE = "validation/accuracy"
+
+
+def fetch_model(server: TrackingServer, uri: str, cache: Path) -> tuple[Path, str]:
+    """A Hugging Face folder for a `models:/` URI, and the URI of the exact version that it meant."""
+    if not (match := _URI.fullmatch(uri)):
+        raise BadInput(f"policy.model_name: write models:/NAME@ALIAS or models:/NAME/VERSION, not {uri}.")
+    try:
+        client, name = server.connect(), match["name"]
+        if match["alias"]:
+            version = client.get_model_version_by_alias(name, match["alias"])
+        elif match["version"] == "latest":
+            version = max(client.get_registered_model(name).latest_versions, key=lambda each: int(each.version))
+        else:
+            version = client.get_model_version(name, match["version"])
+        source = client.get_model_version_download_uri(name, version.version)
+        folder = cache / xxhash.xxh3_64_hexdigest(f"{source} {version.creation_timestamp}".encode())
+        if not folder.is_dir():
+            _unpack(server, source, folder)
+    except Exception as error:  # MLflow's stores raise many unrelated types
+        cause = str(error).strip().partition("\n")[0]
+        raise BadInput(
+            f"policy.model_name: MLflow at {redact(server.uri)} didn't supply {uri}: {redact(cause)}\n"
+            "Check the name. For a first champion, train once with logger.mlflow.promote_to=ALIAS."
+        ) from None
+    return folder, f"models:/{name}/{version.version}"
+
+
+def _unpack(server: TrackingServer, source: str, folder: Path) -> None:
+    """MLflow's transformers flavour keeps the model and the tokenizer in two folders."""
+    from mlflow.artifacts import download_artifacts
+
+    with files.new_folder(folder) as flat, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        root = local_path(source) or Path(download_artifacts(source, dst_path=scratch, tracking_uri=server.uri))
+        for part in (root / "model", root / "components/tokenizer", root):
+            for file in part.glob("*"):
+                if file.is_file() and not (flat / file.name).exists():
+                    files.link_or_copy(file, flat / file.name)
+
+
+def register_model(client: "MlflowClient", run: Any, journal: Journal) -> str:
+    """Registers a completed run's model, once, and promotes it if asked. Returns what there is to say."""
+    start, step = last_start(journal), journal.commits.last_number()
+    recipe, origin = recipe_of(start), _URI.fullmatch(start.inputs.model.registered or "")
+    name = recipe.logger.mlflow.registered_model_name or (origin["name"] if origin else recipe.name)
+    known = client.search_model_versions(f"run_id = '{run.info.run_id}'")
+    version = next((v for v in known if (v.name, v.tags.get("stepwell.step")) == (name, str(step))), None)
+    if version is None:
+        path = f"models/step-{step:06d}"  # an extended run must not change a version that is registered
+        with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
+            _lay_out_flavor(journal.model, Path(folder), start.versions)
+            put_folder(client, run, Path(folder), path)
+        _ensure_registered_model(client, name)
+        tags = {"stepwell.step": str(step), "stepwell.fingerprint": journal.commits[step].fingerprint}
+        version = client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run.info.run_id, tags)
+    news = f"Registered in MLflow as models:/{name}/{version.version}."
+    if alias := recipe.logger.mlflow.promote_to:
+        if not (verdict := version.tags.get(f"stepwell.promotion.{alias}")):
+            verdict = _promote(client, version, alias, journal)
+            client.set_model_version_tag(name, version.version, f"stepwell.promotion.{alias}", verdict)
+        news += f" {verdict}"
+    return news
+
+
+def _ensure_registered_model(client: "MlflowClient", name: str) -> None:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+
+
+def _promote(client: "MlflowClient", version: Any, alias: str, journal: Journal) -> str:
+    """The run validated its starting model at step 0, so both were measured on the same rows and seeds."""
+    holder = str(client.get_registered_model(version.name).aliases.get(alias, version.version))
+    before, after = [each.metrics.get(_MEASURE) for each in journal.before_and_after() or ()] or (None, None)
+    reason = ""
+    if holder != str(version.version):
+        if last_start(journal).inputs.model.registered != f"models:/{version.name}/{holder}":
+            return f"Not promoted: @{alias} is version {holder}, and this run did not start from that."
+        if before is None or after is None:
+            return f"Not promoted: it and @{alias} were not validated with the same rows and settings."
+        if after <= before:
+            return f"Not promoted: its accuracy of {after:.4g} does not beat the {before:.4g} of @{alias}."
+        reason = f": its accuracy of {after:.4g} beats {before:.4g}"
+    client.set_registered_model_alias(version.name, alias, version.version)
+    return f"Promoted to @{alias}{reason}."
+
+
+def _lay_out_flavor(model: Path, folder: Path, versions: dict[str, str]) -> None:
+    """By hand, because `mlflow.transformers.save_model` imports torch and copies the weights."""
+    from mlflow.models import Model
+
+    files.link_tree(model, folder / "model")
+    (folder / "components/tokenizer").mkdir(parents=True)
+    for file in model.iterdir():
+        if file.is_file() and file.suffix != ".safetensors":
+            files.link_or_copy(file, folder / "components/tokenizer" / file.name)
+    (folder / "requirements.txt").write_text(
+        "".join(f"{n}=={versions[n]}\n" for n in ("mlflow", "torch", "transformers"))
+    )
+    description = Model()
+    description.add_flavor(
+        "transformers",
+        transformers_version=versions["transformers"],
+        task="text-generation",
+        instance_type="TextGenerationPipeline",
+        pipeline_model_type=json.loads((model / "config.json").read_bytes())["architectures"][0],
+        source_model_name="",
+        model_binary="model",
+        torch_dtype="torch.float32",
+        components=["tokenizer"],
+        tokenizer_type="AutoTokenizer",
+    )
+    description.add_flavor("python_function", loader_module="mlflow.transformers", python_version=versions["python"])
+    description.save(str(folder / "MLmodel"))

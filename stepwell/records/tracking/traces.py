@@ -1,0 +1,59 @@
+"""Sampled replies as MLflow traces."""
+
+import json
+from typing import Any
+
+import xxhash
+
+from stepwell.records.markdown import fenced
+from stepwell.records.schema import Shown
+
+
+def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples: list[Shown]) -> None:
+    """One trace per reply. Its id is derived, so logging it again makes no second one.
+
+    MLflow's usual tracing calls send to a process-wide destination, which belongs to the user's program.
+    """
+    from mlflow.entities import Span, TraceInfo, TraceLocation, TraceState
+    from mlflow.tracing.client import TracingClient
+
+    client, experiment = TracingClient(uri), run.info.experiment_id
+    for index, sample in enumerate(samples):
+        number = xxhash.xxh3_128_hexdigest(f"{run.info.run_id} {kind} {step} {index}".encode())
+        # As a code block, because the UI renders text as Markdown, images included.
+        inputs = {"messages": [{"role": "user", "content": fenced(sample.prompt)}]}
+        outputs = {"messages": [{"role": "assistant", "content": fenced(sample.completion)}]}
+        facts = {"step": step, **sample.model_dump(exclude={"prompt", "completion"}, exclude_none=True)}
+        attributes = {
+            "mlflow.traceRequestId": f"tr-{number}",
+            "mlflow.spanType": "CHAT_MODEL",
+            "mlflow.spanInputs": inputs,
+            "mlflow.spanOutputs": outputs,
+            **facts,
+        }
+        span = {
+            "name": f"{kind} {step}",
+            "trace_id": f"tr-{number}",
+            "span_id": number[:16],
+            "parent_span_id": None,
+            "start_time_unix_nano": int(time_s * 1e9),
+            "end_time_unix_nano": int(time_s * 1e9),
+            "status": {"code": "STATUS_CODE_OK"},
+            "attributes": {name: json.dumps(value) for name, value in attributes.items()},
+        }
+        client.log_spans(experiment, [Span.from_dict(span)])
+        tags = {
+            name: f"{value:.4g}" if isinstance(value, float) else str(value)[-200:] for name, value in facts.items()
+        }
+        info = TraceInfo(
+            trace_id=f"tr-{number}",
+            trace_location=TraceLocation.from_experiment_id(experiment),
+            request_time=int(time_s * 1000),
+            state=TraceState.OK,
+            request_preview=sample.prompt[:900],
+            response_preview=sample.completion[:900],
+            execution_duration=0,
+            trace_metadata={"mlflow.sourceRun": run.info.run_id, "mlflow.trace_schema.version": "3"},
+            tags={"mlflow.traceName": span["name"], **tags},  # type: ignore[dict-item]
+        )
+        client.start_trace(info)

@@ -1,0 +1,113 @@
+"""What `status`, `metrics` and `rollouts` report. All of it is read from the run folder, live or not."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from stepwell.dataplane.client import sample_of
+from stepwell.errors import BadInput
+from stepwell.records import files, lock
+from stepwell.records.batches import Batches
+from stepwell.records.journal import Journal, encode_record, read_record
+from stepwell.records.schema import Record
+
+_ROSTER = "workers.json"
+
+
+class WorkerInfo(BaseModel, frozen=True):
+    role: str
+    rank: int
+    pid: int
+    node: str
+
+
+class Roster(Record, frozen=True):
+    """The live workers. Not part of the journal: it is rewritten, and recovery never reads it."""
+
+    workers: list[WorkerInfo]
+
+
+class RunResult(BaseModel, frozen=True):
+    """What `stepwell.train` returns."""
+
+    run_dir: Path
+    step: int
+    """The last committed step."""
+    fingerprint: str | None
+    """Of the weights after that step."""
+    model_dir: Path | None
+    """The final Hugging Face folder. None if the run stopped at its time limit."""
+    metrics: dict[str, float]
+    """Of that step, validation included."""
+
+
+def result(journal: Journal) -> RunResult:
+    step, end = journal.commits.last_number(), journal.ending()
+    return RunResult(
+        run_dir=journal.folder,
+        step=step,
+        fingerprint=journal.commits[step].fingerprint if step else None,
+        model_dir=journal.model if end and end.state == "completed" else None,
+        metrics=journal.metrics_of(step),
+    )
+
+
+def write_roster(journal: Journal, workers: list[WorkerInfo]) -> None:
+    files.replace(journal.folder / _ROSTER, encode_record(Roster(workers=workers)))
+
+
+def status(journal: Journal) -> dict[str, Any]:
+    running = lock.is_held(journal.folder / lock.LOCK)
+    end, commit, inexact = journal.ending(), journal.commits.last(), journal.inexact()
+    roster = journal.folder / _ROSTER
+    workers = read_record(roster, Roster).workers if running and roster.exists() else []
+    mlflow, prefect = journal.mlflow_links.last(), journal.prefect_links.last()
+    state, message = (
+        (end.state, end.message) if end else ("failed", "its driver was killed, or could not write how it ended")
+    )
+    return {
+        "state": "running" if running else state,
+        "message": "" if running else message,
+        "step": commit.step if commit else 0,
+        "fingerprint": commit and commit.fingerprint,
+        "exact": inexact is None,
+        "inexact_because": inexact,
+        "workers": [worker.model_dump() for worker in workers],
+        "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries],
+        "mlflow": {"tracking_uri": mlflow and mlflow.address, "run_id": mlflow and mlflow.id},
+        "prefect": {"flow_run_id": prefect and prefect.id},
+    }
+
+
+def metrics(journal: Journal) -> Iterator[dict[str, Any]]:
+    for step in sorted({*journal.commits.numbers(), *journal.validations.numbers()}):
+        yield {"step": step, **journal.metrics_of(step)}
+
+
+def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
+    seal, batches = journal.seals.get(step), Batches(journal.folder)
+    if seal is None:
+        last = journal.seals.last_number()
+        held = f"Choose a step from 1 to {last}." if last else "It has none yet."
+        raise BadInput(f"{journal.folder} has no batch for step {step}. {held}")
+    if not batches.has(seal):
+        raise BadInput(f"the batch of step {step} was pruned by checkpointing.keep_last_batches. Choose a later one.")
+    batch = batches.read(seal)
+    for index, (group, row) in enumerate(batch.samples):
+        columns = sample_of(batch.groups[group], row)
+        yield {
+            "group": batch.tags["group"][index],
+            "prompt": columns["prompt"],
+            "completion": columns["completion"],
+            "prompt_ids": columns["prompt_ids"].tolist(),
+            "completion_ids": columns["completion_ids"].tolist(),
+            **{name: batch.tags[name][index] for name in ("reward", "advantage", "finish_reason")},
+            "answer": columns["row"]["answer"],
+            **(
+                {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
+                if "turns" in columns
+                else {}
+            ),
+        }
