@@ -1,0 +1,1 @@
+"""Long-lived workers, and the Ray actors that host them."""

@@ -1,0 +1,1 @@
+"""Generation backends. They know nothing of Ray, Prefect, retries or GRPO."""

@@ -1,0 +1,1 @@
+"""Generation with a transformers model and a decoding loop of our own."""

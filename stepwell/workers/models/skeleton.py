@@ -1,0 +1,82 @@
+"""A model without its weights, and those weights one at a time. Neither needs memory for a whole model."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def build_skeleton(folder: Path) -> PreTrainedModel:
+    """Its fp32 parameters are on the meta device. Its buffers are real: no file holds the rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(folder), dtype=torch.float32
+        )
+    model.eval()
+    return model
+
+
+def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
+    layers: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, GradientCheckpointingLayer) and not name.startswith(tuple(f"{n}." for n in layers)):
+            layers[name] = module
+    return layers
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).exists():
+        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))]
+    return []
+
+
+def stored_weights(folder: Path) -> Iterator[tuple[str, list[int], Any]]:
+    """Each weight's name in the model, its shape, and something to slice it from.
+
+    Only the slice is read, unless transformers has to assemble the weight, as it does from a layer's experts.
+    """
+    model = build_skeleton(folder)
+    state = model.state_dict()
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    assembled: dict[str, WeightConverter] = {}
+    with ExitStack() as stack:
+        opened = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in weight_files(folder)]
+        files = {key: file for file in opened for key in file.offset_keys()}
+        for key in sorted(files, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            if name not in state:
+                name, pattern = key, None
+            if pattern is not None:
+                converter = assembled.setdefault(name, deepcopy(by_pattern[pattern]))
+                converter.add_tensor(name, key, pattern, partial(files[key].get_tensor, key))  # type: ignore[arg-type]
+            elif name in state:
+                stored = files[key].get_slice(key)
+                yield name, stored.get_shape(), stored
+        while assembled:
+            first, converter = assembled.popitem()
+            for name, value in converter.convert(first, model=model, config=model.config).items():
+                tensor = value[0] if isinstance(value, list) else value
+                yield name, list(tensor.shape), tensor

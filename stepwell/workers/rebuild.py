@@ -1,0 +1,38 @@
+"""Rebuilds the weights after any retained step in this process, with no services and no change to the run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from stepwell.configs.policy import Parallel
+from stepwell.dataplane.stores.simple import SimpleStore
+from stepwell.records.batches import Batches
+from stepwell.records.checkpoints import Checkpoints, DamagedCheckpoint
+from stepwell.records.identity import last_start, recipe_of
+from stepwell.records.journal import Journal
+from stepwell.workers.addresses import LOOPBACK
+from stepwell.workers.base import WorkerSetup
+from stepwell.workers.extension import build_trainer
+from stepwell.workers.model_source import check_unchanged
+from stepwell.workers.scorer import put_back
+
+
+def export_step(journal: Journal, step: int, folder: Path, adapter: bool, warn: Callable[[str], None]) -> None:
+    start, conditions = last_start(journal), journal.conditions.last()
+    check_unchanged(start.inputs.model)
+    threads = int(conditions.facts["threads"]) if conditions else None  # rounding depends on it
+    recipe = recipe_of(start)
+    on_one_rank = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"parallel": Parallel()})})
+    trainer = build_trainer(WorkerSetup(on_one_rank, start.inputs, journal.folder, threads))
+    for saved in reversed([saved for saved in Checkpoints(journal.folder).steps() if saved <= step]):
+        try:
+            trainer.load_checkpoint(saved)
+            break
+        except DamagedCheckpoint as error:
+            warn(f"the checkpoint of step {saved} can't be used ({error}). Replaying from before it.")
+    for n in range(trainer.receipt().version.number + 1, step + 1):
+        trainer.connect(SimpleStore.in_this_process(), LOOPBACK)
+        batch = put_back(trainer.client, Batches(journal.folder).read(journal.seals[n]), "replay")
+        trainer.update(n, batch, journal.seals[n].digest, journal.commits[n].settings)
+    if step and trainer.receipt().version.fingerprint != journal.commits[step].fingerprint:
+        warn(f"the replay is not bit-identical to step {step}: hardware, software, kernels or layout differ.")
+    trainer.export(folder, adapter)

@@ -1,0 +1,114 @@
+"""Checks every row against the tokenizer and the rewards, and tries the rewards out."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import quantiles
+from typing import Any
+
+from stepwell.configs.recipe import Recipe
+from stepwell.environments.datasets import Dataset, DatasetInfo
+from stepwell.environments.episodes import Episode, World
+from stepwell.environments.grader import Grader
+from stepwell.environments.prompts import Prompter
+from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.rows import Row
+from stepwell.errors import BadInput, StepwellError
+from stepwell.records.schema import Inputs
+
+NUM_EXAMPLES = 3
+_SAMPLE = 2000
+"""About this many rows of each split are always tokenised, for the distribution of lengths."""
+_SLACK = 8
+
+
+class RowChecks:
+    def __init__(self, recipe: Recipe, rewards: dict[str, Rewards], world: World, prompter: Prompter) -> None:
+        self._recipe, self._rewards, self._world, self._prompter = recipe, rewards, world, prompter
+        self._system_prompts = {each.name: each.system_prompt for each in recipe.data.datasets}
+
+    def lengths(self, inputs: Inputs, data: Path) -> dict[str, int]:
+        """Of the prompts. Refuses those that leave no room for a reply."""
+        limit, sampled, longest = self._recipe.policy.max_total_sequence_length, [], 0
+        for split, info in inputs.data.items():
+            too_long, rows = [], self._worth_tokenising(Dataset(data, split), info)
+            while chunk := list(islice(rows, 1024)):
+                encoded = self._prompter.encode([self._render(row, info) for row, _ in chunk])
+                for (row, is_sampled), ids in zip(chunk, encoded, strict=True):
+                    if not ids:
+                        raise BadInput(f"{_where(row, info)}: the prompt gives no tokens. Has the model a tokenizer?")
+                    longest = max(longest, len(ids))
+                    sampled += [len(ids)] * is_sampled
+                    too_long += [(row, len(ids))] * (len(ids) >= limit)
+            if too_long:
+                (row, length), others = too_long[0], ", ".join(str(row.line) for row, _ in too_long[1:11])
+                raise BadInput(
+                    f"{_where(row, info)}: the prompt has {length} tokens, which leaves no room for a reply "
+                    f"within policy.max_total_sequence_length ({limit}). Raise that above {longest}, or shorten it."
+                    + (f" {len(too_long) - 1} more are too long, starting with line {others}." if others else "")
+                )
+        cuts = quantiles(sampled * 2, n=100, method="inclusive")
+        return {"min": min(sampled), **{f"p{n}": round(cuts[n - 1]) for n in (50, 90, 99)}, "max": longest}
+
+    def examples(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
+        rows = islice(Dataset(data, "train"), NUM_EXAMPLES)
+        return [{"prompt": self._render(row, info), "answer": row.answer} for row in rows]
+
+    def try_rewards(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
+        """On each dataset's first row, with its own answer as the reply and with a wrong one."""
+        found, first = [], 0
+        for rows in [part.rows for part in info.parts] or [info.rows]:
+            (row,), first = Dataset(data, "train").take([first]), first + rows
+            right = "An answer." if row.answer is None else str(row.answer)
+            wrong = re.sub(r"\d+(?=\D*$)", lambda number: f"{number[0]}1", right, count=1)
+            wrong = wrong if wrong != right else "I don't know."
+            reply = Completion(row, info.source_of(row))
+            replies = [replace(reply, text=text, ids=self._prompter.encode([text])[0]) for text in (right, wrong)]
+            env = self._recipe.envs[row.dataset]
+            try:
+                with closing(Grader(env, self._recipe.extra)) as grader:
+                    scores = grader.score(replies)
+            except StepwellError as error:
+                raise BadInput(str(error)) from None
+            for name in env.reward_names:
+                on_right, on_wrong = scores[f"rewards/{name}"]
+                found.append(
+                    {"dataset": row.dataset, "reward": name, "true_answer": on_right, "wrong_answer": on_wrong}
+                )
+        return found
+
+    def _worth_tokenising(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
+        """And whether it is in the sample. No token is shorter than a byte, so a short enough text surely fits."""
+        every, limit = info.rows // _SAMPLE + 1, self._recipe.policy.max_total_sequence_length
+        frames: dict[object, int] = {}
+        for index, row in enumerate(dataset):
+            prompt = row.prompt
+            roles, text = (None, prompt) if isinstance(prompt, str) else _roles_and_text(prompt)
+            kind = row.dataset, roles, tuple(row.columns), row.answer in (None, "")
+            if kind not in frames:
+                self._rewards[row.dataset].check(row, info.source_of(row))
+                bare = "?" if isinstance(prompt, str) else [message | {"content": "?"} for message in prompt]
+                rendered = self._prompter.encode([self._render(replace(row, prompt=bare), info, reset=False)])
+                frames[kind] = len(rendered[0]) + _SLACK * len(roles or "?")
+            if index % every == 0 or frames[kind] + len(text.encode()) >= limit:
+                yield row, index % every == 0
+
+    def _render(self, row: Row, info: DatasetInfo, *, reset: bool = True) -> str:
+        try:
+            prompt = Episode(self._world, row, 0, _where(row, info)).prompt if reset else row.prompt
+            return self._prompter.render(prompt, self._system_prompts[row.dataset])
+        except StepwellError as error:
+            raise BadInput(str(error)) from None
+        except Exception as error:  # a template can raise anything
+            raise BadInput(f"{_where(row, info)}: the model's chat template refuses it: {error}") from None
+
+
+def _roles_and_text(messages: list[dict[str, Any]]) -> tuple[tuple[str, ...], str]:
+    return tuple(message["role"] for message in messages), "".join(message["content"] for message in messages)
+
+
+def _where(row: Row, info: DatasetInfo) -> str:
+    return f"{info.source_of(row)}, line {row.line}"

@@ -1,0 +1,1 @@
+"""Training backends. They know nothing of Ray, Prefect, retries or GRPO."""

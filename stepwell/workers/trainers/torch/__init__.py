@@ -1,0 +1,1 @@
+"""The torch backend: plain setup, data and train functions over a transformers model."""
