@@ -1,0 +1,117 @@
+"""The flow that measures a model on a recipe's validation rows. It needs no trainer, and keeps no folder."""
+
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from prefect import flow
+from prefect.artifacts import create_markdown_artifact
+from pydantic import BaseModel
+
+from stepwell.algorithms.accuracy import Estimate, best_of_k, estimate
+from stepwell.algorithms.advantages import group_members
+from stepwell.algorithms.summaries import generated_lengths
+from stepwell.configs.paths import anchor_paths
+from stepwell.configs.recipe import Recipe
+from stepwell.dataplane.meta import KVBatchMeta
+from stepwell.dataplane.weights import Version
+from stepwell.errors import BadInput, Recoverable, RunFailed
+from stepwell.flows.inputs import Staged, stage_inputs
+from stepwell.flows.prefect_client import UNREACHABLE, impatient
+from stepwell.flows.session import start_fleet
+from stepwell.flows.train import deployed_run_in_turn
+from stepwell.records import files, markdown
+from stepwell.records.journal import Journal
+from stepwell.tasks.observer import Audience, Observer
+from stepwell.tasks.phase import parent_task
+from stepwell.tasks.repair import note_recoveries
+from stepwell.tasks.run import Run
+from stepwell.tasks.validate import answer_validation_rows
+from stepwell.workers.ray_cluster import RayCluster
+
+
+class Evaluation(BaseModel, frozen=True):
+    """Each interval is at 95%."""
+
+    model: str
+    prompts: int
+    k: int
+    """Replies per prompt."""
+    accuracy: float
+    accuracy_ci: tuple[float, float]
+    pass_k: float
+    pass_k_ci: tuple[float, float]
+    pass_at: dict[int, Estimate]
+    """For 1, 2, 4 and so on up to k."""
+    avg_length: float
+    unscorable: int
+
+    def rows(self) -> list[tuple[str, float, float, float]]:
+        passes = [(f"pass@{k}", *each) for k, each in self.pass_at.items()]
+        return [("accuracy", self.accuracy, *self.accuracy_ci), *passes]
+
+
+@flow(persist_result=False)
+def evaluate(config: Recipe) -> Evaluation:
+    """Measures the accuracy and pass@k of `policy.model_name` on the validation rows.
+
+    Args:
+        config: The recipe.
+    """
+    with deployed_run_in_turn(), stage_inputs(anchor_paths(config).without_trainer(), Observer()) as staged:
+        return evaluate_in_flow(staged, Observer())
+
+
+def evaluate_in_flow(staged: Staged, observer: Observer) -> Evaluation:
+    recipe = staged.recipe
+    if "validation" not in staged.inputs.data:
+        key = "data.mixture.0.validation" if recipe.data.mixture else "data.validation"
+        raise BadInput(f"there are no rows to evaluate on. Name them with {key}=FILE.")
+    with ExitStack() as stack:
+        # Here and not in the system's temporary folder, which a cluster's other nodes can't see.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".stepwell-eval-", dir=Path.cwd()))
+        journal, audience = Journal(Path(folder)), Audience(observer)
+        cluster = stack.enter_context(RayCluster(recipe.cluster))
+        audience.stage("Checking prompts and rewards")
+        staged.preflight()
+        files.link_tree(staged.data, journal.data)
+        journal.logs.mkdir()
+        roles = ["store", "generator", "scorer"]
+        fleet = stack.enter_context(start_fleet(cluster, recipe, staged.inputs, journal.folder, roles))
+        audience.stage("Generating and scoring replies")
+        try:
+            batch = _answer(Run(recipe, staged.inputs, journal, 0, fleet, audience))
+        except Recoverable as error:
+            raise RunFailed(f"gave up with recovery.max_attempts used up: {error}") from None
+    evaluation = _measure(batch, recipe)
+    with suppress(*UNREACHABLE), impatient():
+        create_markdown_artifact(markdown.table(["", "value", "95% from", "to"], evaluation.rows()), "evaluation")
+    return evaluation
+
+
+@parent_task("answer", "answer")
+def _answer(run: Run) -> KVBatchMeta:
+    run.fleet.revive()
+    note_recoveries(run)
+    return answer_validation_rows(run, Version.as_loaded(run.inputs.model.revision))
+
+
+def _measure(batch: KVBatchMeta, recipe: Recipe) -> Evaluation:
+    k, scores = recipe.grpo.val_num_generations_per_prompt, batch.tags["accuracy"]
+    groups = ([scores[i] for i in group if scores[i] is not None] for group in group_members(batch.tags["group"]))
+    if not (scored := list(filter(None, groups))):
+        raise RunFailed(f"reward {recipe.env.rewards[0].function} returned None for every reply")
+    sizes = sorted({k, *(2**power for power in range(k.bit_length()))})
+    pass_at = {size: estimate([best_of_k(group, size) for group in scored]) for size in sizes}
+    return Evaluation(
+        model=recipe.policy.model_name,
+        prompts=len(scored),
+        k=k,
+        accuracy=pass_at[1].value,
+        accuracy_ci=pass_at[1][1:],
+        pass_k=pass_at[k].value,
+        pass_k_ci=pass_at[k][1:],
+        pass_at=pass_at,
+        avg_length=sum(generated_lengths(batch.tags, batch.reply_lengths)) / len(batch),
+        unscorable=scores.count(None),
+    )

@@ -1,0 +1,41 @@
+"""Drives a run from this process. Bad input is refused before Prefect is imported or anything starts."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from stepwell.configs.recipe import Recipe
+from stepwell.flows.claim import Claim, claim_folder
+from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.flows.services.prefect_server import prefect_api
+from stepwell.flows.session import open_run
+from stepwell.flows.turns import jumping_the_queue
+from stepwell.records import views
+from stepwell.records.fork import ForkPoint
+from stepwell.tasks.observer import Audience, Observer
+
+
+def launch(
+    recipe: Recipe, run_dir: str | Path | None, observer: Observer, fork: ForkPoint | None = None
+) -> views.RunResult:
+    began, audience = time.monotonic(), Audience(observer)
+    with claim_folder(recipe, run_dir, audience, fork) as claim:
+        if claim.is_complete():
+            return catch_up_views(claim, audience)
+        # Prefect's server, Ray and the workers start side by side. The flow then takes the run over.
+        with jumping_the_queue(), prefect_api() as api, ExitStack() as session:
+            run = session.enter_context(open_run(claim, audience))
+            audience.stage("Starting Prefect")
+            from stepwell.flows.here import run_here
+            from stepwell.flows.loop import train_to_the_end
+            from stepwell.flows.train import train
+
+            name, parameters = run.journal.folder.name, {"config": recipe.public(), "run_dir": str(run.journal.folder)}
+            return run_here(api, train, name, parameters, lambda: train_to_the_end(run, session, began), observer)
+
+
+def catch_up_views(claim: Claim, audience: Audience) -> views.RunResult:
+    """All that is left to do for a complete run: MLflow may have been down."""
+    audience.opened(claim.journal, claim.num_steps)
+    with MlflowView(claim.journal, audience):
+        return views.result(claim.journal)

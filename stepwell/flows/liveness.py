@@ -1,0 +1,65 @@
+"""Turns a flow run Crashed once its process is gone, even if nothing was left to say so.
+
+A driver holds a lock on a file named after its flow run. A file whose lock is free belongs to a dead one.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, Crashed
+
+from stepwell.flows.home import home
+from stepwell.records import lock
+
+_UNTIL_EXIT = ExitStack()
+_is_alive = partial(lock.is_held, shared=True)
+
+
+@contextmanager
+def showing_life(flow_run_id: UUID) -> Iterator[None]:
+    """The file stays afterwards, until the server is seen to know how the run ended."""
+    # Shared, because Retry can start a process while the one before is still leaving.
+    with lock.holding(home("live") / str(flow_run_id), shared=True):
+        yield
+
+
+def show_life(flow_run_id: UUID) -> None:
+    """For a process that was started for this run. Prefect reports the run's end only after our code has returned."""
+    _UNTIL_EXIT.enter_context(showing_life(flow_run_id))
+
+
+def mark_crashed_runs() -> None:
+    with get_client(sync_client=True) as client:
+        for file in home("live").iterdir():
+            if _is_alive(file):
+                continue
+            with suppress(ObjectNotFound, ValueError):  # it may belong to another server
+                state = client.read_flow_run(UUID(file.name)).state
+                if state is None or _is_alive(file):  # Retry may have started it meanwhile
+                    continue
+                if state.is_cancelling():
+                    client.set_flow_run_state(UUID(file.name), Cancelled(), force=True)
+                elif state.is_running():
+                    message = "Its process is gone. Retry goes on from the last finished step."
+                    client.set_flow_run_state(UUID(file.name), Crashed(message=message), force=True)
+                if state.is_running() or state.is_crashed():  # the runner may have noticed first
+                    _end_what_was_running(client, UUID(file.name))
+            if not _is_alive(file):
+                file.unlink(missing_ok=True)
+
+
+def _end_what_was_running(client: Any, flow_run_id: UUID) -> None:
+    """Or their bars would grow for ever, and crowd the rest of the run out of its graph."""
+    running: Any = {"type": {"any_": ["RUNNING"]}, "name": None}
+    own: Any = {"any_": [flow_run_id]}
+    for task_run in client.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=own, state=running)):
+        client.set_task_run_state(task_run.id, Crashed(), force=True)
+    for subflow in client.read_flow_runs(flow_run_filter=FlowRunFilter(parent_flow_run_id=own, state=running)):
+        client.set_flow_run_state(subflow.id, Crashed(), force=True)
+        _end_what_was_running(client, subflow.id)

@@ -1,0 +1,68 @@
+"""The one training loop."""
+
+import time
+from contextlib import ExitStack, suppress
+
+from prefect.runtime import flow_run
+
+from stepwell.flows.prefect_client import in_subflow
+from stepwell.flows.reporting.links import prefect_ui
+from stepwell.flows.reporting.page import PageArtifacts, PageLog
+from stepwell.flows.session import TimeLimitReached
+from stepwell.flows.step import finish, step
+from stepwell.records import views
+from stepwell.records.schema import Link
+from stepwell.tasks.run import Run
+
+STEPS_PER_SUBFLOW = 250
+"""Prefect's UI refuses to draw a flow run of more than 10,000 tasks."""
+_SHUTDOWN_S = 10
+
+
+def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunResult:
+    """From wherever the journal stands, inside a flow run. Closes `session`. The time limit counts from `began`."""
+    log = PageLog()
+    with PageArtifacts(run.journal, run.num_steps, log), suppress(TimeLimitReached), session:
+        link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}")
+        run.journal.prefect_links.append(link)
+        run.audience.members.append(log)
+        log.opened(run.journal, run.num_steps)
+        run.audience.stage("Loading the model")
+        clock = _TimeLimit(run.recipe.checkpointing.time_limit_s, began)
+        while (committed := run.journal.commits.last_number()) < run.num_steps and not clock.is_up:
+            last = min(run.num_steps, (committed // STEPS_PER_SUBFLOW + 1) * STEPS_PER_SUBFLOW)
+            _take_steps(run, clock, committed + 1, last)
+        run.begin_step(committed)
+        finish(run, committed)
+        if committed < run.num_steps:
+            log.note("Stopped at the time limit, with a checkpoint. Retry goes on from here.")
+            raise TimeLimitReached
+    return views.result(run.journal)
+
+
+def _take_steps(run: Run, clock: "_TimeLimit", first: int, last: int) -> None:
+    def steps() -> None:
+        for n in range(first, last + 1):
+            if n <= run.num_steps and not clock.is_up:
+                run.begin_step(n)
+                step(run, n)
+                clock.note_step(run.journal.metrics_of(n).get("timing/train/total_step_time", 0))
+
+    if run.num_steps > STEPS_PER_SUBFLOW:
+        in_subflow("steps", f"steps {first}-{last}", steps)
+    else:
+        steps()
+
+
+class _TimeLimit:
+    """Up when another step, as slow as the slowest, might leave no time to save. One step is always taken."""
+
+    def __init__(self, limit_s: float | None, began: float) -> None:
+        self._limit_s, self._began = limit_s, began
+        self._slowest_s = 0.0
+        self.is_up = False
+
+    def note_step(self, seconds: float) -> None:
+        self._slowest_s = max(self._slowest_s, seconds)
+        needed_s = time.monotonic() - self._began + 2 * self._slowest_s + _SHUTDOWN_S
+        self.is_up = self._limit_s is not None and needed_s > self._limit_s

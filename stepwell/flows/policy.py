@@ -1,0 +1,95 @@
+"""A trainer group for a script of the user's own. It has no run, and so no journal and no recovery."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from stepwell.configs.loader import recipe_from
+from stepwell.configs.paths import anchor_paths, user_path
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput, RunFailed, WorkerLost
+from stepwell.flows.home import home
+from stepwell.flows.inputs import Staged, find_model
+from stepwell.flows.session import start_fleet
+from stepwell.records.schema import Inputs
+from stepwell.workers.messages import Sample
+from stepwell.workers.ray_cluster import RayCluster
+
+_UNUSED = {"data": {"train": "ages"}, "env": {"rewards": ["ages"]}}
+
+
+class Policy:
+    """The ranks of `policy.parallel`, each a `TrainerWorker` or the subclass in `policy.worker_extension_cls`.
+
+    `config` is a recipe, or a dictionary of its sections that needs only `policy.model_name`. Use it in a `with`
+    block, or call `close`.
+    """
+
+    def __init__(self, config: Recipe | Mapping[str, Any]) -> None:
+        self.recipe = anchor_paths(config) if isinstance(config, Recipe) else recipe_from(_UNUSED | dict(config))
+        self.world_size = self.recipe.policy.parallel.ranks
+        inputs = Inputs(model=find_model(self.recipe), data={}, reward_code={})
+        with ExitStack() as stack:
+            cluster = stack.enter_context(RayCluster(self.recipe.cluster))
+            Staged(self.recipe, inputs, Path()).preflight()
+            self._folder = home("logs").parent
+            self._fleet = stack.enter_context(start_fleet(cluster, self.recipe, inputs, self._folder, ["trainer"]))
+            with self._explaining_losses():
+                self._fleet.revive()
+            self._cleanup = stack.pop_all()
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method on all workers with the same arguments. Returns their results, by rank."""
+        return self._call(method, [(args, kwargs)] * self.world_size)
+
+    def call_each(self, method: str, arguments: Sequence[Mapping[str, Any]]) -> list[Any]:
+        """Calls a method on all workers, with one set of keyword arguments for each."""
+        if len(arguments) != self.world_size:
+            raise BadInput(f"call_each needs {self.world_size} sets of arguments, one per rank, not {len(arguments)}.")
+        return self._call(method, [((), dict(kwargs)) for kwargs in arguments])
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """Of each reply's tokens, under the sampling settings."""
+        found = {i: each for part in self.call("logprobs_of_samples", _checked(samples)) for i, each in part.items()}
+        return [found[i] for i in range(len(samples))]
+
+    def update(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """Trains on the samples as a step would, and returns the metrics."""
+        metrics: dict[str, float] = self.call("update_on_samples", _checked(samples))[0]
+        return metrics
+
+    def export(self, folder: str | Path, *, adapter: bool = False) -> None:
+        """Writes the model, or only its LoRA adapter, to a new folder that all nodes can reach."""
+        target = user_path(folder).resolve()
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise BadInput(f"{target} is not empty. Choose another folder.")
+        if adapter and not self.recipe.policy.lora.enabled:
+            raise BadInput("there is no adapter to export without policy.lora.enabled.")
+        self.call("export", target, adapter)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, Any]]) -> list[Any]:
+        with self._explaining_losses():
+            return self._fleet.call_each("trainer", "call_for_script", [(method, *each) for each in arguments])
+
+    @contextmanager
+    def _explaining_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkerLost as error:
+            raise RunFailed(f"{error}. The workers' logs are in {self._folder / 'logs'}. Build a new Policy.") from None
+
+
+def _checked(samples: Sequence[Sample]) -> list[Sample]:
+    if len(samples) == 0 or not all(len(sample.prompt_ids) and len(sample.reply_ids) for sample in samples):
+        raise BadInput("give at least one sample, each with a prompt and a reply of at least one token.")
+    return list(samples)

@@ -1,0 +1,1 @@
+"""Keeps the two UIs in step with a run, without ever holding it up."""

@@ -1,0 +1,25 @@
+"""Where a browser finds the two UIs. For the embedded ones, that is where `stepwell up` is or would be."""
+
+import os
+import re
+
+from prefect.settings import get_current_settings
+
+from stepwell.flows.home import MLFLOW_PORT, PREFECT_PORT, running_servers
+
+
+def prefect_ui() -> str:
+    settings, up = get_current_settings(), running_servers()
+    if os.environ.get("PREFECT_API_URL") and settings.api.url != f"{up.prefect}/api":
+        return _without_credentials(settings.ui_url or str(settings.api.url).removesuffix("/api"))
+    return up.prefect or f"http://127.0.0.1:{PREFECT_PORT}"
+
+
+def mlflow_ui() -> str | None:
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return _without_credentials(uri) if uri.startswith(("http://", "https://")) else None
+    return running_servers().mlflow or f"http://127.0.0.1:{MLFLOW_PORT}"
+
+
+def _without_credentials(url: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0].rstrip("/")

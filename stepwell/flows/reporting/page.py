@@ -1,0 +1,130 @@
+"""A run's page in Prefect: a log line per step, progress, a summary and a link to MLflow."""
+
+import logging
+from typing import Any, Self
+from uuid import UUID
+
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.runtime import flow_run
+
+from stepwell.errors import StepwellError
+from stepwell.flows.prefect_client import impatient
+from stepwell.flows.reporting.follower import Follower
+from stepwell.flows.reporting.links import mlflow_ui
+from stepwell.records import markdown
+from stepwell.records.journal import Journal
+from stepwell.records.schema import Commit, Validation
+from stepwell.tasks.observer import Observer
+
+_IN_LINE = {
+    "reward": "train/reward",
+    "loss": "train/loss",
+    "grad norm": "train/grad_norm",
+    "reply tokens": "train/mean_gen_tokens_per_sample",
+    "seconds": "timing/train/total_step_time",
+}
+
+
+def _without_our_tracebacks(record: logging.LogRecord) -> bool:
+    """Our errors' messages are complete. Their tracebacks are pages of Prefect's own engine."""
+    if record.exc_info and isinstance(record.exc_info[1], StepwellError):
+        record.exc_info = None
+    return True
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Finished in state")
+
+
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_without_our_tracebacks)
+
+
+class PageLog(Observer):
+    """Create it inside the flow run. Prefect sends logs in the background."""
+
+    def __init__(self) -> None:
+        self._logger = get_run_logger()
+        self._num_steps = 0
+
+    def warn(self, text: str) -> None:
+        self._logger.warning(text)
+
+    def note(self, text: str) -> None:
+        self._logger.info(text)
+
+    def opened(self, journal: Journal, num_steps: int) -> None:
+        self._num_steps = num_steps
+        self.note(f"Run folder: {journal.folder} ({journal.commits.last_number()} of {num_steps} steps done)")
+
+    def committed(self, commit: Commit) -> None:
+        figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in _IN_LINE.items() if name in commit.metrics)
+        self.note(f"step {commit.step}/{self._num_steps}: {', '.join(figures)}")
+
+    def validated(self, validation: Validation) -> None:
+        figures = (f"{name.removeprefix('validation/')} {value:.3g}" for name, value in validation.metrics.items())
+        self.note(f"validation at step {validation.step}: {', '.join(figures)}")
+
+
+class PageArtifacts:
+    """Follows the journal from a thread, because an artifact call blocks. Create it inside the flow run."""
+
+    def __init__(self, journal: Journal, num_steps: int, log: PageLog) -> None:
+        self._journal, self._num_steps, self._log = journal, num_steps, log
+        self._flow_run_id = UUID(flow_run.id)
+        self._sent: dict[str, tuple[UUID, Any]] | None = None
+        self._has_linked = False
+
+    def __enter__(self) -> Self:
+        self._follower = Follower(self._catch_up, every_s=4)
+        logging.getLogger("prefect.task_runs").addFilter(_is_worth_a_line)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("prefect.task_runs").removeFilter(_is_worth_a_line)
+        self._follower.close(3)
+
+    def _catch_up(self) -> None:
+        journal, link, ui = self._journal, self._journal.mlflow_links.last(), mlflow_ui()
+        step = journal.commits.last_number()
+        wanted: dict[str, tuple[str, Any]] = {"progress": ("progress", round(100 * step / max(1, self._num_steps), 1))}
+        if ui and link:
+            if not self._has_linked:
+                self._log.note(f"MLflow: {ui}{link.page}")
+            self._has_linked = True
+            wanted["mlflow"] = "markdown", f"[Open this run in MLflow]({ui}{link.page})"
+        if step:
+            wanted["summary"] = "markdown", summary(journal)
+        if self._sent is not None and all(
+            self._sent.get(key, (None, None))[1] == data for key, (_, data) in wanted.items()
+        ):
+            return  # making a client takes long enough to disturb a model that has all the cores
+        with impatient(), get_client(sync_client=True) as client:
+            if self._sent is None:  # after Retry, the flow run has them already
+                found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [self._flow_run_id]}))
+                self._sent = {str(artifact.key): (artifact.id, None) for artifact in found}
+            for key, (kind, data) in wanted.items():
+                if key not in self._sent:
+                    artifact = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run_id)
+                    self._sent[key] = client.create_artifact(artifact).id, data
+                elif self._sent[key][1] != data:
+                    client.update_artifact(self._sent[key][0], ArtifactUpdate(data=data))
+                    self._sent[key] = self._sent[key][0], data
+
+
+def summary(journal: Journal) -> str:
+    step, validated = journal.commits.last_number(), journal.validations.numbers()
+    steps = sorted({*validated[:1], *validated[-8:], 1, step})
+    columns = {"reward": "train/reward", "accuracy": "validation/accuracy", "reply tokens": _IN_LINE["reply tokens"]}
+    rows = [[n, *map(journal.metrics_of(n).get, columns.values())] for n in steps]
+    parts = [f"## After {step} steps", markdown.table(["step", *columns], rows)]
+    if recoveries := list(journal.recoveries)[-10:]:
+        causes = [[each.step, each.cause, each.seconds] for each in recoveries]
+        parts += ["## Recoveries", markdown.table(["step", "cause", "seconds"], causes)]
+    parts.append(f"## Replies in step {step}")
+    for sample in journal.seals[step].shown:
+        reward = "none" if sample.reward is None else f"{sample.reward:.3g}"
+        parts.append(markdown.fenced(f"Prompt: {sample.prompt}\nReply:  {sample.completion}\nReward: {reward}"))
+    return "\n\n".join(parts)

@@ -1,0 +1,1 @@
+"""The Prefect and MLflow servers and the runner that stepwell starts itself."""

@@ -1,0 +1,49 @@
+"""One guarded server in one process: `python -m stepwell.flows.services.serve prefect|mlflow HOST PORT`."""
+
+import os
+import sys
+from typing import Any
+
+import uvicorn
+
+from stepwell.flows.home import home
+from stepwell.flows.services.guard import LOOPBACK, Guard
+from stepwell.records.tracking.server import TrackingServer
+from stepwell.startup import collect_garbage_less_often
+
+
+def _prefect_app() -> Any:
+    from prefect.server.api.server import create_app
+
+    return create_app(final=True)
+
+
+def _mlflow_app(host: str) -> Any:
+    """What `mlflow server` would run, without its ten further processes."""
+    server = TrackingServer.embedded(home())
+    os.environ.update(
+        _MLFLOW_SERVER_FILE_STORE=server.uri,
+        _MLFLOW_SERVER_REGISTRY_STORE=server.uri,
+        _MLFLOW_SERVER_ARTIFACT_ROOT=str(server.artifacts),
+        MLFLOW_ENABLE_AI_GATEWAY="false",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        # Its own checks know only a list of host names. Off loopback, the guard's password stands in for them.
+        MLFLOW_SERVER_DISABLE_SECURITY_MIDDLEWARE=str(host not in LOOPBACK).lower(),
+    )
+    server.connect()  # creates the tables, under our lock
+    from mlflow.server.fastapi_app import app
+
+    return app
+
+
+def _main(name: str, host: str, port: str) -> None:
+    collect_garbage_less_often()
+    if name == "prefect":
+        app = Guard(_prefect_app(), host in LOOPBACK, auth=None)  # it has a sign-in page of its own
+    else:
+        app = Guard(_mlflow_app(host), host in LOOPBACK, os.environ.get("STEPWELL_AUTH"))
+    uvicorn.run(app, host=host, port=int(port), log_level="warning", interface="asgi3", timeout_graceful_shutdown=1)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

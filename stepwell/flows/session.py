@@ -1,0 +1,114 @@
+"""One driver's time with a run: from a claimed folder to live workers, and back."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from stepwell.configs.recipe import Recipe
+from stepwell.configs.secrets import redact
+from stepwell.dataplane.capacity import check_capacity, node_capacity
+from stepwell.errors import Recoverable, RunFailed
+from stepwell.flows.claim import Claim
+from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.records.journal import Journal
+from stepwell.records.schema import End, Inputs
+from stepwell.records.views import write_roster
+from stepwell.tasks.observer import Audience
+from stepwell.tasks.run import Run
+from stepwell.workers.base import WorkerSetup
+from stepwell.workers.fleet import Fleet
+from stepwell.workers.ray_cluster import RayCluster
+from stepwell.workers.roles import ROLES
+
+_OPEN_PORTS = (
+    "Mooncake's clients listen on all network interfaces, without authentication. Whoever reaches their ports can "
+    "read and change rollouts and weights, so use it only on a network that you trust."
+)
+
+
+class TimeLimitReached(Exception):
+    """The run saved and stopped, as `checkpointing.checkpoint_must_save_by` asks."""
+
+
+@contextmanager
+def open_run(claim: Claim, audience: Audience) -> Iterator[Run]:
+    """The workers are still starting when this yields. Leaving it ends them and records how it went."""
+    recipe, inputs, journal = claim.staged.recipe, claim.staged.inputs, claim.journal
+    with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
+        audience.stage("Checking prompts and rewards")
+        claim.staged.preflight()
+        claim.begin(audience)
+        stack.enter_context(_recording_the_end(journal))
+        write_roster(journal, [])
+        audience.opened(journal, claim.num_steps)
+        views.enter_context(_logging_to(journal.logs / "driver.log"))
+        if recipe.data_plane.backend == "mooncake":
+            audience.warn(_OPEN_PORTS)
+        audience.stage("Starting Ray")
+        fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, list(ROLES)))
+        audience.members.append(views.enter_context(MlflowView(journal, audience)))
+        yield Run(recipe, inputs, journal, claim.num_steps, fleet, audience)
+
+
+def start_fleet(cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Path, roles: list[str]) -> closing[Fleet]:
+    """Of `roles`, those that the recipe needs."""
+    cluster.connect()
+    from stepwell.workers.ray_runtime import RayRuntime  # slow to import
+
+    sizes = {role: size for role in roles if (size := ROLES[role].size(recipe))}
+    setup = WorkerSetup.here(recipe, inputs, folder, is_local=cluster.is_private)
+    with ExitStack() as stack:
+        runtime = RayRuntime(Journal(folder).logs, recipe, sizes, is_private=cluster.is_private)
+        stack.callback(runtime.close)
+        takes_turns = runtime.request.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
+        setup = replace(setup, takes_turns=takes_turns and "generator" in sizes and "trainer" in sizes)
+        if "store" in sizes:
+            nodes, model_dir = len(runtime.request.per_node), Path(inputs.model.folder)
+            if "trainer" in sizes:
+                check_capacity(recipe, model_dir, nodes, has_gpus=runtime.request.gpus)
+            validation_rows = inputs.data["validation"].rows if "validation" in inputs.data else 0
+            setup = replace(setup, store_capacity=node_capacity(recipe, model_dir, nodes, validation_rows))
+            sizes = sizes | {"store": nodes}
+        fleet = Fleet(runtime, sizes, setup)
+        stack.pop_all()
+    return closing(fleet)
+
+
+@contextmanager
+def _logging_to(file: Path) -> Iterator[None]:
+    """For a run from a runner or a program. The command line has already sent all its output there."""
+    with closing(logging.FileHandler(file)) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        if not os.path.samestat(file.stat(), os.fstat(2)):
+            logging.getLogger().addHandler(handler)
+        try:
+            yield
+        finally:
+            logging.getLogger().removeHandler(handler)
+
+
+@contextmanager
+def _recording_the_end(journal: Journal) -> Iterator[None]:
+    def record(state: Literal["completed", "failed", "stopped"], message: str = "") -> None:
+        journal.ends.append(End(start=journal.starts.last_number(), state=state, message=redact(message)))
+
+    try:
+        yield
+    except BaseException as error:
+        with suppress(RunFailed, OSError):  # the disk may be full, and the first error says more
+            if isinstance(error, TimeLimitReached):
+                record("stopped", "it reached its time limit")
+            elif isinstance(error, Exception):
+                logging.getLogger("stepwell").error("The run failed", exc_info=error)
+                record("failed", str(error) or repr(error))
+            else:
+                record("stopped", "it was asked to stop")
+        if isinstance(error, Recoverable):
+            step = journal.commits.last_number()
+            raise RunFailed(f"gave up after step {step}, with recovery.max_attempts used up: {error}") from None
+        raise
+    record("completed")

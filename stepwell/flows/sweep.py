@@ -1,0 +1,123 @@
+"""The flow that trains several variants of a recipe in turn, and ranks them."""
+
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+import xxhash
+from prefect import flow
+from prefect.artifacts import create_markdown_artifact
+from pydantic import BaseModel
+
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import RunFailed, StepwellError
+from stepwell.flows.home import tracking_server
+from stepwell.flows.prefect_client import UNREACHABLE, impatient, in_subflow
+from stepwell.flows.train import deployed_run_in_turn, train_in_flow
+from stepwell.records import markdown
+from stepwell.records.journal import Journal
+from stepwell.records.tracking.runs import group_run
+from stepwell.tasks.observer import Observer
+
+_LAST_STEPS = 5
+_OUT_OF_TIME = "the time limit was reached"
+
+
+class Trial(BaseModel, frozen=True):
+    settings: str
+    """The overrides that set it apart."""
+    config: Recipe
+
+
+class Standing(BaseModel, frozen=True):
+    settings: str
+    run_dir: Path
+    accuracy: float | None = None
+    reward: float | None = None
+    """The mean of the last steps."""
+    problem: str | None = None
+
+
+HEADER = ("rank", "settings", "accuracy", "reward", "run")
+
+
+def table_rows(standings: list[Standing]) -> list[list[object]]:
+    return [
+        ["unfinished" if each.problem else rank, each.settings, each.accuracy, each.reward, each.run_dir.name]
+        for rank, each in enumerate(standings, 1)
+    ]
+
+
+@flow(persist_result=False)
+def sweep(trials: list[Trial], sweep_dir: str) -> list[Standing]:
+    """Trains each trial in a folder of its own. Run again, it goes on where it was.
+
+    Args:
+        trials: The recipes.
+        sweep_dir: The folder that holds their run folders.
+    """
+    with deployed_run_in_turn():
+        standings = sweep_in_flow(trials, Path(sweep_dir), Observer())
+    raise_if_any_failed(standings)
+    return standings
+
+
+def raise_if_any_failed(standings: list[Standing]) -> None:
+    if failed := [f"  {each.settings}: {each.problem}" for each in standings if each.problem]:
+        heading = f"{len(failed)} of {len(standings)} runs did not finish. They can be resumed:"
+        raise RunFailed("\n".join([heading, *failed]))
+
+
+def sweep_in_flow(trials: list[Trial], folder: Path, observer: Observer) -> list[Standing]:
+    """The best first: by final accuracy, then by reward. One run's failure does not stop the others."""
+    group = trials[0].config.logger.mlflow.group or f"{folder.name}-{_short_hash(str(folder))}"
+    began, standings = time.monotonic(), list[Standing]()
+    for number, trial in enumerate(trials, 1):
+        if standings and standings[-1].problem == _OUT_OF_TIME:
+            standings.append(Standing(settings=trial.settings, run_dir=_run_dir(trial, folder), problem=_OUT_OF_TIME))
+            continue
+        observer.note(f"Run {number} of {len(trials)}: {trial.settings}")
+        standings.append(_train(trial, _run_dir(trial, folder), group, observer, began))
+    standings.sort(key=lambda each: [(v is not None, v or 0) for v in (each.accuracy, each.reward)], reverse=True)
+    ranking = markdown.table(HEADER, table_rows(standings))
+    with suppress(*UNREACHABLE), impatient():
+        create_markdown_artifact(ranking, "ranking")
+    try:
+        client = (server := tracking_server()).connect()
+        parent = group_run(client, server.experiment_id(client, trials[0].config.logger.mlflow.experiment_name), group)
+        client.set_tag(parent.info.run_id, "mlflow.note.content", ranking[:5000])
+        client.log_text(parent.info.run_id, ranking, "ranking.md")
+    except Exception:  # MLflow's stores raise many unrelated types
+        observer.warn("MLflow did not take the ranking. Once it is back, the same command adds it.")
+    return standings
+
+
+def _run_dir(trial: Trial, folder: Path) -> Path:
+    """Named by its settings alone, so that a sweep can be run again with more values."""
+    words = " ".join(word.rpartition("/")[2] for word in re.sub(r"[\w.]+\.(?=\w+=)", "", trial.settings).split())
+    name = re.sub(r"[^\w.=+-]+", "_", words)[:80]
+    return folder / f"{name}-{_short_hash(trial.settings)}"
+
+
+def _train(trial: Trial, run_dir: Path, group: str, observer: Observer, began: float) -> Standing:
+    settings = trial.config.model_dump()
+    settings["logger"]["mlflow"]["group"] = group
+    try:
+        result = in_subflow("train", run_dir.name, lambda: train_in_flow(Recipe(**settings), run_dir, observer, began))
+        if result.model_dir is None:
+            raise RunFailed(_OUT_OF_TIME)
+    except StepwellError as error:
+        observer.warn(f"{trial.settings}: {error}")
+        return Standing(settings=trial.settings, run_dir=run_dir, problem=str(error).partition("\n")[0])
+    last = (Journal(run_dir).metrics_of(step) for step in range(1, result.step + 1)[-_LAST_STEPS:])
+    rewards = [metrics["train/reward"] for metrics in last if "train/reward" in metrics]
+    accuracy = result.metrics.get("validation/accuracy")
+    return Standing(
+        settings=trial.settings, run_dir=run_dir, accuracy=accuracy, reward=fmean(rewards) if rewards else None
+    )
+
+
+def _short_hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())[:4]

@@ -1,0 +1,45 @@
+"""Runs that nobody is watching take turns on this machine. One from a terminal never waits, but is waited for."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from uuid import UUID
+
+from stepwell.flows.home import home
+from stepwell.records import lock
+from stepwell.tasks.observer import Observer
+
+
+class Skipped(Exception):
+    """The schedule's run before this one has not ended."""
+
+
+@contextmanager
+def jumping_the_queue() -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(lock.Taken):
+            stack.enter_context(lock.holding(home("turns") / "terminal", shared=True))
+        yield
+
+
+@contextmanager
+def taking_a_turn(scheduled_by: UUID | None, observer: Observer) -> Iterator[None]:
+    """`scheduled_by` is the deployment, if a schedule started the run. Its runs are skipped rather than piled up."""
+    folder = home("turns")
+    with ExitStack() as stack:
+        try:
+            if scheduled_by:
+                stack.enter_context(lock.holding(folder / str(scheduled_by)))
+        except lock.Taken:
+            raise Skipped from None
+        has_waited = False
+        while True:
+            if not lock.is_held(folder / "terminal", shared=True):
+                with suppress(lock.Taken):
+                    stack.enter_context(lock.holding(folder / "machine"))
+                    break
+            if not has_waited:
+                observer.note("Waiting for another run on this machine to end.")
+            has_waited = True
+            time.sleep(2)
+        yield

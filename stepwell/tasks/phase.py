@@ -1,0 +1,98 @@
+"""Makes a function of a `Run` into a Prefect task that has the run's retry policy."""
+
+import functools
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from uuid import UUID
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import task_run
+from prefect.transactions import CommitMode, transaction
+
+from stepwell.errors import Recoverable, RewardRaised, WorkerLost
+from stepwell.tasks.repair import note_recoveries
+from stepwell.tasks.run import Run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+RunFunction = Callable[Concatenate[Run, P], T]
+
+last_parent_task_run: ContextVar[UUID | None] = ContextVar("last_parent_task_run", default=None)
+"""Once Prefect's server has recorded the end of this one, it has recorded them all."""
+
+
+def phase(name: str, *, workers: tuple[str, ...] = ()) -> Callable[[RunFunction[P, T]], RunFunction[P, T]]:
+    """A child task of a step. It retries by itself when the fault lay with its own `workers` alone."""
+
+    def is_own_fault(run: Run, error: BaseException) -> bool:
+        if isinstance(error, WorkerLost) and error.role in workers:  # a lost node takes others along
+            return run.fleet.all_answer(*(role for role in run.fleet.sizes if role not in workers))
+        return isinstance(error, RewardRaised)
+
+    def decorate(function: RunFunction[P, T]) -> RunFunction[P, T]:
+        @functools.wraps(function)
+        def attempt(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            started = time.monotonic() - sum(run.timings.values())
+            try:
+                if run.failure and workers:
+                    run.fleet.revive(*workers)
+                    note_recoveries(run)
+                return function(run, *args, **kwargs)
+            finally:  # less the time of the phases inside it, so that they add up to the step's
+                run.timings[name.replace("-", "_")] += time.monotonic() - sum(run.timings.values()) - started
+
+        return _as_task(attempt, name, name, is_own_fault if workers else None)
+
+    return decorate
+
+
+def parent_task(name: str, run_name: str) -> Callable[[RunFunction[P, T]], RunFunction[P, T]]:
+    """A task whose children are phases. It starts again from the top after any recoverable fault."""
+
+    def decorate(function: RunFunction[P, T]) -> RunFunction[P, T]:
+        @functools.wraps(function)
+        def attempt(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            last_parent_task_run.set(UUID(task_run.id))
+            # Otherwise Prefect relabels the finished phases of a failed attempt as rolled back.
+            with transaction(commit_mode=CommitMode.EAGER):
+                return function(run, *args, **kwargs)
+
+        return _as_task(attempt, name, run_name, lambda run, error: True)
+
+    return decorate
+
+
+def _as_task(
+    function: RunFunction[P, T], name: str, run_name: str, retries_on: Callable[[Run, BaseException], bool] | None
+) -> RunFunction[P, T]:
+    def build(run: Run) -> Any:
+        def may_retry(task: Any, _: Any, state: Any) -> bool:
+            error = state.data
+            return isinstance(error, Recoverable) and bool(
+                retries_on and retries_on(run, error) and run.spend_attempt(error)
+            )
+
+        recovery = run.recipe.recovery
+        return Task(
+            function,
+            name=name,
+            task_run_name=run_name,
+            retries=recovery.max_attempts - 1 if retries_on else 0,
+            retry_delay_seconds=[min(60.0, recovery.backoff_s * 2**i) for i in range(16)],
+            retry_condition_fn=may_retry,
+            # A stored result would be reused on Retry, when the data that it points to is long gone.
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+
+    @functools.wraps(function)
+    def call(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if name not in run.tasks:
+            run.tasks[name] = build(run)
+        result: T = run.tasks[name](run, *args, **kwargs)
+        return result
+
+    return call
