@@ -1,0 +1,43 @@
+"""`check`: everything that `train` checks before it starts Ray."""
+
+import json
+import textwrap
+from argparse import Namespace
+
+from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.text import one_line, printable, table
+from stepwell.configs.loader import load_recipe
+
+
+def check(args: Namespace) -> None:
+    recipe = load_recipe(args.recipe, args.overrides)
+    from stepwell.flows.inputs import stage_inputs  # after the recipe, whose errors should be instant
+    from stepwell.records.plan import last_by_epochs
+    from stepwell.tasks.observer import Observer
+
+    with library_noise_captured(), stage_inputs(recipe, Observer()) as staged:
+        found = staged.preflight(try_rewards=True)
+    data, model = staged.inputs.data, staged.inputs.model
+    counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}
+    if args.json:
+        print(json.dumps({"config": recipe.public(), **counts, **found}))
+        return
+    grpo, example = recipe.grpo, found["examples"][0]
+    print(f"Model       {model.name} (revision {model.revision[:12]})")
+    for split, info in data.items():
+        parts = [(part.rows, part.source) for part in info.parts] or [(info.rows, info.source)]
+        print(f"{split.capitalize():<12}{', '.join(f'{rows:,} rows from {source}' for rows, source in parts)}")
+    lengths = ", ".join(f"{name} {tokens}" for name, tokens in found["prompt_lengths"].items())
+    print(f"Prompts     {lengths} tokens; none is too long for {recipe.policy.max_total_sequence_length}")
+    steps = last_by_epochs(recipe, staged.inputs)
+    print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
+    print(f"\nThe first prompt:\n{textwrap.indent(printable(example['prompt']).rstrip(), '  ')}")
+    if example["answer"] is not None:
+        print(f"Its answer:\n  {one_line(str(example['answer']))}")
+    rows = [
+        ["/".join(filter(None, (s["dataset"], s["reward"]))), s["true_answer"], s["wrong_answer"]]
+        for s in found["reward_scores"]
+    ]
+    print("\nIts scores, with that answer as the reply and with a wrong one:")
+    print(textwrap.indent(table(["reward", "true answer", "wrong answer"], rows), "  "))
+    print("\nReady to train.")

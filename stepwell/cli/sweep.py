@@ -1,0 +1,46 @@
+"""`sweep`."""
+
+from argparse import Namespace
+
+import xxhash
+
+from stepwell.cli.text import table
+from stepwell.cli.watch import watching
+from stepwell.configs.grid import expand
+from stepwell.configs.loader import load_recipe
+from stepwell.configs.paths import user_path
+from stepwell.errors import BadInput
+from stepwell.flows.home import runs_folder
+from stepwell.flows.inputs import stage_inputs
+from stepwell.flows.services.prefect_server import prefect_api
+from stepwell.flows.turns import jumping_the_queue
+from stepwell.records.journal import Journal
+from stepwell.tasks.observer import Observer
+
+
+def sweep(args: Namespace) -> None:
+    recipes = {" ".join(varied): load_recipe(args.recipe, overrides) for overrides, varied in expand(args.overrides)}
+    name = next(iter(recipes.values())).name
+    # The same command names the same folder, and so goes on.
+    digest = xxhash.xxh3_64_hexdigest(str([recipe.public() for recipe in recipes.values()]).encode())
+    folder = user_path(args.run_dir or runs_folder() / f"{name}-sweep-{digest[:6]}").resolve()
+    if Journal(folder).header_file.exists():
+        raise BadInput(f"{folder} holds a single run. Choose another --run-dir for a sweep.")
+    with watching(how_to_go_on=lambda _: "The same command goes on with the sweep.") as view:
+        view.stage("Checking the inputs")
+        for recipe in {repr((r.policy.model_name, r.data, r.env)): r for r in recipes.values()}.values():
+            with stage_inputs(recipe, Observer()):
+                pass
+        with jumping_the_queue(), prefect_api() as api:
+            from stepwell.flows import sweep as flows  # imports Prefect, while its server starts
+            from stepwell.flows.here import run_here
+
+            trials = [flows.Trial(settings=settings, config=recipe) for settings, recipe in recipes.items()]
+
+            def train_all() -> None:
+                standings = flows.sweep_in_flow(trials, folder, view)
+                view.note(f"\n{table(flows.HEADER, flows.table_rows(standings))}\n\nThe runs are in {folder}")
+                flows.raise_if_any_failed(standings)
+
+            parameters = {"trials": [trial.model_dump(mode="json") for trial in trials], "sweep_dir": str(folder)}
+            run_here(api, flows.sweep, folder.name, parameters, train_all, view)

@@ -1,0 +1,33 @@
+"""`train`, `resume` and `fork`: three ways to say which recipe runs in which folder."""
+
+from argparse import Namespace
+
+from stepwell.configs.loader import load_recipe, override_recipe
+
+
+def train(args: Namespace) -> None:
+    recipe = load_recipe(args.recipe, args.overrides)
+    from stepwell.cli.watch import run_and_watch  # after the recipe, whose errors should be instant
+
+    run_and_watch(recipe, args.run_dir)
+
+
+def resume(args: Namespace) -> None:
+    from stepwell.cli.watch import run_and_watch
+    from stepwell.records.identity import last_start, recipe_of
+    from stepwell.records.journal import Journal
+
+    journal = Journal.existing(args.dir)
+    run_and_watch(override_recipe(recipe_of(last_start(journal)), args.overrides), journal.folder)
+
+
+def fork(args: Namespace) -> None:
+    from stepwell.cli.watch import run_and_watch
+    from stepwell.records.fork import ForkPoint
+    from stepwell.records.identity import last_start, recipe_of
+    from stepwell.records.journal import Journal
+
+    point = ForkPoint(Journal.existing(args.dir), args.step)
+    recipe = override_recipe(recipe_of(last_start(point.journal)), args.overrides)
+    point.check_retained()
+    run_and_watch(recipe, args.run_dir, point)

@@ -1,0 +1,93 @@
+"""Drives a run in front of the user, and says how it ended."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.progress import TerminalView, accuracy
+from stepwell.cli.signals import stopping_on_signals
+from stepwell.cli.text import duration, one_line
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput, RunFailed
+from stepwell.flows.launch import launch
+from stepwell.records.fork import ForkPoint
+from stepwell.records.journal import Journal
+
+
+def run_and_watch(recipe: Recipe, run_dir: str | Path | None, fork: ForkPoint | None = None) -> None:
+    began = time.monotonic()
+    with watching(_how_to_go_on) as view:
+        result = launch(recipe, run_dir, view, fork)
+    journal = Journal(result.run_dir)
+    if result.model_dir:
+        print(_summary(journal, time.monotonic() - began))
+    else:
+        print(f"Stopped at the time limit, with a checkpoint. {_how_to_go_on(journal)}")
+
+
+@contextmanager
+def watching(
+    how_to_go_on: Callable[[Journal | None], str] = lambda _: "", *, on_stderr: bool = False
+) -> Iterator[TerminalView]:
+    """Shows progress and nothing else. A signal or a failure ends with what the user can do next."""
+    with library_noise_captured() as capture:
+        view = TerminalView(capture, on_stderr=on_stderr)
+
+        def say_stopped() -> None:
+            with suppress(OSError):
+                print(f"Stopped. {how_to_go_on(view.journal)}".strip(), file=capture.errors)
+
+        with stopping_on_signals(say_stopped) as request:
+            try:
+                with view:
+                    yield view
+            except BadInput:
+                raise
+            except BaseException as error:
+                if isinstance(error, OSError) and error.filename and view.journal is None:
+                    raise
+                if request.is_made or not isinstance(error, Exception):
+                    say_stopped()
+                    raise SystemExit(request.exit_status) from None
+                raise RunFailed(f"{_explain(error, view.journal)}\n{how_to_go_on(view.journal)}".strip()) from None
+
+
+def _explain(error: Exception, journal: Journal | None) -> str:
+    if isinstance(error, RunFailed):
+        return str(error)
+    if journal is None:
+        return "".join(traceback.format_exception(error))
+    return f"{type(error).__name__}: {error}\nThe traceback is in {journal.logs / 'driver.log'}."
+
+
+def _how_to_go_on(journal: Journal | None) -> str:
+    if journal is None:
+        return ""
+    step = journal.commits.last_number()
+    return f"Finished steps are safe ({step} so far). To go on: stepwell resume {journal.quoted}"
+
+
+def _summary(journal: Journal, seconds: float) -> str:
+    step = journal.commits.last_number()
+    before, after = journal.before_and_after() or (None, journal.validations.get(step))
+    lines = {}
+    if after:
+        lines["Accuracy"] = f"{accuracy(before)} before, {accuracy(after)} after" if before else accuracy(after)
+    elif step:
+        first, last = (journal.metrics_of(n).get("train/reward", float("nan")) for n in (1, step))
+        lines["Reward"] = f"{first:.2f} in step 1, {last:.2f} in step {step} (for accuracy, set data.validation)"
+    if before and after and (pairs := list(zip(before.shown, after.shown, strict=False))):
+        was, now = max(pairs, key=lambda pair: (pair[1].reward or 0) - (pair[0].reward or 0))
+        lines |= {
+            "Prompt": one_line(was.prompt),
+            "Before": one_line(was.completion),
+            "After": one_line(now.completion),
+        }
+    lines["Model"] = str(journal.model)
+    if journal.adapter.is_dir():
+        lines["Adapter"] = str(journal.adapter)
+    report = "\n".join(f"  {label:<10}{text}" for label, text in lines.items())
+    return f"\nDone: {step} steps. This command took {duration(seconds)}.\n{report}"

@@ -1,0 +1,44 @@
+"""Whole runs on Megatron's pipeline stages, in Ray actors."""
+
+import os
+import signal
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from stepwell.records.team import Team
+from stepwell.workers.tensors import fingerprint
+from tests.optional import require
+from tests.project import Project
+
+pytestmark = pytest.mark.slow
+
+TRAIN = ("train", "mine.yaml", "--run-dir", "run")
+RECIPE = """
+defaults: [recipe.yaml, gspo]
+policy: {backend: megatron, parallel: {pipeline: 2}, train_global_batch_size: 3, scheduler: {name: cosine}}
+grpo: {max_num_steps: 8, seq_logprob_error_threshold: 2}
+checkpointing: {save_period: 3}
+"""
+
+
+def test_a_killed_pipeline_stage_recovers_to_the_clean_fingerprint(tmp_path_factory, tiny_model, prefect_server):
+    require("megatron")
+    clean, hit = (Project(tmp_path_factory.mktemp(name), tiny_model) for name in ("clean", "hit"))
+    for project in (clean, hit):
+        project.use(prefect_server)
+        project.write("mine.yaml", RECIPE)
+    clean.cli(*TRAIN)
+    fingerprints = [commit.fingerprint for commit in clean.journal.commits]
+    assert len(set(fingerprints)) == 8 and clean.journal.metrics_of(8)["train/token_mult_prob_error"] < 1.001
+    exported = AutoModelForCausalLM.from_pretrained(clean.journal.model)
+    assert fingerprint(exported.named_parameters(), Team()) == fingerprints[-1]
+
+    hit.write("slow")
+    driver = hit.start(*TRAIN)
+    hit.wait_for_step(4, driver)
+    os.kill(hit.pid_of("trainer"), signal.SIGKILL)
+    output = driver.communicate()[0]
+    assert driver.returncode == 0 and "Loading the checkpoint" in output, output
+    assert [commit.fingerprint for commit in hit.journal.commits] == fingerprints and hit.status()["exact"]
+    assert [each["role"] for each in hit.status()["recoveries"]] == ["trainer"] * 2

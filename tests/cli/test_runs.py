@@ -1,0 +1,214 @@
+"""The command line, with real Prefect, Ray and MLflow, and real signals."""
+
+import json
+import os
+import re
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from prefect.client.schemas.filters import TaskRunFilter
+
+from tests.project import Project, descendants, final_state, mlflow_steps, still_running, wait_until
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = ("grpo.max_num_steps=16", "checkpointing.save_period=5", "loss_fn.reference_policy_kl_penalty=0.1")
+TRAIN = ("train", "recipe.yaml", "--run-dir", "run", *SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    """A new user's first run, with every service embedded, watched from outside."""
+    project = Project(tmp_path_factory.mktemp("unbroken"), tiny_model)
+    project.env = {
+        "STEPWELL_HOME": str(project.folder / "home"),
+        "PYTHONPATH": str(Path(__file__).parent / "spy"),
+        "SPY_LOG": str(project.write("spy.log")),
+        # What stepwell must decide for itself, whatever it inherits.
+        "CI": "",
+        "DO_NOT_TRACK": "",
+        "MLFLOW_DISABLE_TELEMETRY": "false",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+    }
+    project.write("slow")
+    project.driver = project.start(*TRAIN, "extra.api_key=hunter2")
+    project.wait_for_step(1, project.driver)
+    project.write("hold")
+    project.processes = descendants(project.driver)
+    watched = [psutil.Process(project.driver.pid), *still_running(project.processes)]
+    project.commands = [" ".join(process.cmdline()) for process in watched]
+    project.sockets = [connection for process in watched for connection in process.net_connections()]
+    project.live_status = json.loads(project.cli("status", "run", "--json"))
+    project.second_driver = project.cli(*TRAIN, expect=2)
+    (project.folder / "hold").unlink()
+    (project.folder / "slow").unlink()
+    project.output = project.driver.communicate()[0]
+    assert project.driver.returncode == 0, project.output
+    assert len({commit.fingerprint for commit in project.journal.commits}) == 16
+    return project
+
+
+def test_the_terminal_shows_stages_steps_and_a_summary_and_no_library_noise(unbroken):
+    ours = r"Reading|Fetching|Checking|Run folder|Starting|Loading|Validating|Accuracy|Saving|Writing|Finishing|Done"
+    ours += r"|Registered|warning: step 1.: for 10 steps, nearly all replies"
+    ours += r"|step \d+/16  reward \d\.\d\d .* left$|  (Accuracy|Prompt|Before|After|Model) |$"
+    assert [line for line in unbroken.output.split("\n") if not re.match(ours, line)] == []
+    assert re.search(
+        r"Accuracy +\S+ before, \S+ after\n  Prompt .*\n  Before .*\n  After .*\n  Model ", unbroken.output
+    )
+    assert "Task run" not in unbroken.output and (unbroken.run_dir / "logs/driver.log").stat().st_size
+
+
+def test_embedded_services_stay_on_loopback_report_nothing_and_leave_no_process(unbroken):
+    listening = [each.laddr.ip for each in unbroken.sockets if each.status == psutil.CONN_LISTEN]
+    assert len(listening) > 5 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    assert "outside" not in (unbroken.folder / "spy.log").read_text()
+    assert not [command for command in unbroken.commands if "dashboard/dashboard.py" in command]
+    assert still_running(unbroken.processes) == []
+
+
+def test_the_driver_never_imports_torch(unbroken):
+    importers = {int(line.split()[1]) for line in (unbroken.folder / "spy.log").read_text().splitlines()}
+    pids = {worker["role"]: worker["pid"] for worker in unbroken.live_status["workers"]}
+    assert pids["trainer"] in importers
+    assert not importers & {unbroken.driver.pid, pids["scorer"], pids["store"]}
+
+
+def test_a_live_run_reports_its_workers_and_refuses_a_second_driver(unbroken):
+    workers = unbroken.live_status["workers"]
+    assert unbroken.live_status["state"] == "running"
+    assert {worker["role"] for worker in workers} == {"trainer", "generator", "scorer", "reference", "store"}
+    assert {worker["pid"] for worker in workers} <= {process.pid for process in unbroken.processes}
+    assert "is in use" in unbroken.second_driver
+
+
+def test_the_flow_run_belongs_to_a_deployment_and_is_recorded_whole(unbroken):
+    database = sqlite3.connect(unbroken.folder / "home/prefect/prefect.db")
+    ((run_id, state, deployment, parameters),) = database.execute(
+        "select id, state_name, deployment_id, parameters from flow_run"
+    )
+    assert (run_id, state) == (unbroken.status()["prefect"]["flow_run_id"], "Completed") and deployment
+    assert json.loads(parameters)["run_dir"] == str(unbroken.run_dir)
+    assert json.loads(parameters)["config"]["data"]["train"] == str(unbroken.folder / "train.jsonl")
+    steps = database.execute("select state_name from task_run where name like 'step-%' or name = 'finish'").fetchall()
+    assert steps == [("Completed",)] * 17
+
+
+def test_a_secret_is_stored_nowhere(unbroken):
+    assert [file for file in unbroken.folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == []
+
+
+def test_status_metrics_and_rollouts_report_a_finished_run(unbroken):
+    status = json.loads(unbroken.cli("status", "run", "--json"))
+    assert (status["state"], status["step"], status["exact"], status["workers"]) == ("completed", 16, True, [])
+    assert status["mlflow"]["tracking_uri"] == f"sqlite:///{unbroken.folder}/home/mlflow.db"
+    lines = [json.loads(line) for line in unbroken.cli("metrics", "run", "--json").splitlines()]
+    assert [line["step"] for line in lines] == list(range(17))
+    assert "validation/accuracy" in lines[0] and "train/reward" not in lines[0]
+    samples = [json.loads(line) for line in unbroken.cli("rollouts", "run", "--step", 3, "--json").splitlines()]
+    assert [sample["reward"] for sample in samples] == [sum(sample["completion_ids"]) % 11 / 10 for sample in samples]
+    assert lines[3]["train/reward"] == pytest.approx(sum(sample["reward"] for sample in samples) / 6)
+    for words in (["status"], ["metrics"], ["rollouts", "--step", 3]):
+        assert not re.search(r"[\x00-\x09\x0b-\x1f]", unbroken.cli(*words, "run"))
+    assert "Choose a step from 1 to 16" in unbroken.cli("rollouts", "run", "--step", 17, expect=2)
+
+
+def test_the_same_command_on_a_finished_run_trains_nothing(unbroken):
+    assert "Starting" not in unbroken.cli(*TRAIN, "extra.api_key=hunter2")
+    assert unbroken.journal.starts.numbers() == [1]
+
+
+@pytest.fixture
+def paced(project, prefect_server):
+    """A project on the user's own Prefect server, whose steps take long enough to be hit."""
+    project.use(prefect_server)
+    project.write("slow")
+    return project
+
+
+def assert_as_unbroken(project, unbroken):
+    assert final_state(project.run_dir) == final_state(unbroken.run_dir)
+    assert mlflow_steps(project.journal) == list(range(1, 17))
+    assert project.status()["exact"]
+
+
+def test_each_worker_is_killed_and_one_is_frozen(paced, unbroken):
+    driver, seen = paced.start(*TRAIN, "recovery.deadlines.heartbeat=15"), []
+    blows = [(role, signal.SIGKILL) for role in ("generator", "scorer", "store", "reference", "trainer")]
+    for count, (role, number) in enumerate([*blows, ("store", signal.SIGSTOP)], 1):
+        paced.wait_for_step(paced.journal.commits.last_number() + 1, driver)
+        seen += descendants(driver)
+        os.kill(paced.pid_of(role), number)
+        wait_until(lambda count=count: len(paced.status()["recoveries"]) == count or driver.poll() is not None)
+    output = driver.communicate()[0]
+    assert driver.returncode == 0, output
+    assert_as_unbroken(paced, unbroken)
+    recoveries = paced.status()["recoveries"]
+    assert [recovery["role"] for recovery in recoveries] == [role for role, _ in blows] + ["store"]
+    assert "no heartbeat" in recoveries[-1]["cause"]
+    assert still_running(seen) == []
+
+
+def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefect):
+    flow_runs = []
+    for words, number in [(TRAIN, signal.SIGKILL), (TRAIN, signal.SIGINT), (("resume", "run"), signal.SIGTERM)]:
+        driver = paced.start(*words)
+        paced.wait_for_step(paced.journal.commits.last_number() + 2, driver)
+        processes = descendants(driver)
+        driver.send_signal(number)
+        output = driver.communicate()[0]
+        wait_until(lambda processes=processes: not still_running(processes))
+        flow_runs.append(paced.status()["prefect"]["flow_run_id"])
+        if number != signal.SIGKILL:
+            assert (driver.returncode, paced.status()["state"]) == (128 + number, "stopped"), output
+            assert f"stepwell resume {paced.run_dir}" in output and "Traceback" not in output
+    paced.cli("resume", "run")
+    assert_as_unbroken(paced, unbroken)
+    assert paced.journal.mlflow_links.numbers() == [1]
+    assert [prefect.read_flow_run(each).state_name for each in flow_runs] == ["Crashed", "Cancelled", "Cancelled"]
+    tasks = prefect.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id={"any_": flow_runs[:1]}))
+    assert tasks and not [task.name for task in tasks if task.state and task.state.is_running()]
+
+
+@pytest.mark.extended
+def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken):
+    driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "grpo.max_num_steps=99")
+    paced.wait_for_step(12, driver)
+    assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
+    processes = descendants(driver)
+    next(process for process in still_running(processes) if process.name() == "raylet").kill()
+    output = driver.communicate()[0]
+    assert driver.returncode == 1 and "stepwell resume" in output, output
+    assert still_running(processes) == []
+
+
+SCRIPT = """
+import sys
+
+import stepwell
+from prefect import flow
+
+recipe = stepwell.load_recipe("recipe.yaml", sys.argv[1:])
+
+
+@flow
+def mine():
+    return stepwell.train(recipe, "inside")
+
+
+print(stepwell.train(recipe, "run").fingerprint, mine().fingerprint)
+"""
+
+
+@pytest.mark.extended
+def test_train_is_a_flow_that_runs_alone_or_as_a_subflow(paced, unbroken, prefect):
+    command = [sys.executable, paced.write("script.py", SCRIPT), *SETTINGS, "grpo.max_num_steps=2"]
+    done = subprocess.run(command, cwd=paced.folder, env=os.environ | paced.env, capture_output=True, text=True)
+    assert done.stdout.split() == [unbroken.journal.commits[2].fingerprint] * 2, done.stderr
+    inside = json.loads(paced.cli("status", "inside", "--json"))["prefect"]["flow_run_id"]
+    assert prefect.read_flow_run(inside).parent_task_run_id
