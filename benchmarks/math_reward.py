@@ -1,0 +1,36 @@
+"""Grades GSM8K's solutions against their own answers, as they are and with the final number changed.
+
+Usage: python benchmarks/math_reward.py FILE, where FILE is GSM8K's test.jsonl.
+"""
+
+import json
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from stepwell.configs.inputs import Env
+from stepwell.environments.grader import Grader
+from stepwell.environments.rewards import Completion
+from stepwell.environments.rows import Row
+
+
+def changed(solution: str) -> str:
+    steps, _, number = solution.rpartition("####")
+    return f"{steps}#### {int(number.replace(',', '')) + 1}"
+
+
+def main(file: str) -> None:
+    solutions = [json.loads(line)["answer"] for line in Path(file).read_text().splitlines()]
+    rows = [Row(line, "", solution, {}) for line, solution in enumerate(solutions, 1)]
+    with closing(Grader(Env.model_validate({"rewards": ["math"]}), {})) as grader:
+        grader.score([Completion(rows[0], file, rows[0].answer)])  # waits for the process to start
+        for name, edit, expected in (("as they are", str, 1), ("number changed", changed, 0)):
+            began = time.perf_counter()
+            rewards = grader.score([Completion(row, file, edit(row.answer)) for row in rows])["reward"]
+            seconds = time.perf_counter() - began
+            print(f"{name}: {rewards.count(expected)} of {len(rows)} get {expected}, in {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
