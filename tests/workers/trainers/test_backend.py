@@ -48,12 +48,14 @@ def test_a_tiny_step_moves_the_fp32_masters_of_a_bfloat16_model(tmp_path):
 
 
 def kept_for_backward(trainer, groups, **changes):
-    """The shape and size of each distinct block of memory that one update keeps for its backward pass."""
+    """The shape and size of each block of memory, weights aside, that one update keeps for its backward pass."""
     kept = {}
 
     def pack(tensor):
-        storage = tensor.untyped_storage()
-        kept[storage.data_ptr()] = tensor, storage.nbytes()
+        # Depending on the CPU, a linear layer keeps its weight or a transposed view of it.
+        if not any(isinstance(each, torch.nn.Parameter) for each in (tensor, tensor._base)):
+            storage = tensor.untyped_storage()
+            kept[storage.data_ptr()] = tensor, storage.nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
