@@ -2,6 +2,8 @@
 
 import os
 import sys
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import uvicorn
@@ -33,6 +35,11 @@ def _mlflow_app(host: str) -> Any:
     server.connect()  # creates the tables, under our lock
     from mlflow.server.fastapi_app import app
 
+    # Requests would import these, each in its thread. If the first has SQLAlchemy resolve all models while the
+    # second's are half defined, every later query fails.
+    import_module("mlflow.store.model_registry.sqlalchemy_store")
+    with suppress(ImportError):  # without Flask-WTF, but only after its models are defined
+        import_module("mlflow.server.auth")
     return app
 
 
