@@ -22,6 +22,19 @@ checkpointing: {save_period: 3}
 """
 
 
+def test_pipeline_stages_train_on_what_vllm_generates_with_their_weights(project, prefect_server):
+    require("megatron")
+    require("vllm")
+    project.use(prefect_server)
+    project.write("mine.yaml", RECIPE)
+    project.cli(*TRAIN, "policy.generation.backend=vllm", "grpo.max_num_steps=3")
+    fingerprints = [commit.fingerprint for commit in project.journal.commits]
+    assert len(set(fingerprints)) == 3 and project.journal.metrics_of(3)["train/token_mult_prob_error"] < 1.001
+    exported = AutoModelForCausalLM.from_pretrained(project.journal.model)
+    assert fingerprint(exported.named_parameters(), Team()) == fingerprints[-1]
+
+
+@pytest.mark.extended
 def test_a_killed_pipeline_stage_recovers_to_the_clean_fingerprint(tmp_path_factory, tiny_model, prefect_server):
     require("megatron")
     clean, hit = (Project(tmp_path_factory.mktemp(name), tiny_model) for name in ("clean", "hit"))
@@ -31,8 +44,6 @@ def test_a_killed_pipeline_stage_recovers_to_the_clean_fingerprint(tmp_path_fact
     clean.cli(*TRAIN)
     fingerprints = [commit.fingerprint for commit in clean.journal.commits]
     assert len(set(fingerprints)) == 8 and clean.journal.metrics_of(8)["train/token_mult_prob_error"] < 1.001
-    exported = AutoModelForCausalLM.from_pretrained(clean.journal.model)
-    assert fingerprint(exported.named_parameters(), Team()) == fingerprints[-1]
 
     hit.write("slow")
     driver = hit.start(*TRAIN)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 TRAIN = ("train", "recipe.yaml", "--run-dir", "run", "policy.generation.backend=vllm", "grpo.async_grpo.enabled=true")
 
 
+@pytest.mark.extended
 def test_killed_workers_and_a_broadcast_leave_an_async_vllm_run_as_it_would_be(
     tmp_path_factory, tiny_model, prefect_server
 ):
