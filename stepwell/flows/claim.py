@@ -78,7 +78,12 @@ class Claim:
 
 @contextmanager
 def claim_folder(
-    recipe: Recipe, run_dir: str | Path | None, observer: Observer, fork: ForkPoint | None = None
+    recipe: Recipe,
+    run_dir: str | Path | None,
+    observer: Observer,
+    fork: ForkPoint | None = None,
+    *,
+    resuming: bool = False,
 ) -> Iterator[Claim]:
     """Without `run_dir`: an unfinished run of this recipe under ./runs, or else a new folder there."""
     with ExitStack() as stack:

@@ -16,10 +16,15 @@ from stepwell.tasks.observer import Audience, Observer
 
 
 def launch(
-    recipe: Recipe, run_dir: str | Path | None, observer: Observer, fork: ForkPoint | None = None
+    recipe: Recipe,
+    run_dir: str | Path | None,
+    observer: Observer,
+    fork: ForkPoint | None = None,
+    *,
+    resuming: bool = False,
 ) -> views.RunResult:
     began, audience = time.monotonic(), Audience(observer)
-    with claim_folder(recipe, run_dir, audience, fork) as claim:
+    with claim_folder(recipe, run_dir, audience, fork, resuming=resuming) as claim:
         if claim.is_complete():
             return catch_up_views(claim, audience)
         # Prefect's server, Ray and the workers start side by side. The flow then takes the run over.

@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack, suppress
 
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from stepwell.flows.prefect_client import in_subflow
 from stepwell.flows.reporting.links import prefect_ui
@@ -23,7 +23,8 @@ def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunRes
     """From wherever the journal stands, inside a flow run. Closes `session`. The time limit counts from `began`."""
     log = PageLog()
     with PageArtifacts(run.journal, run.num_steps, log), suppress(TimeLimitReached), session:
-        link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}")
+        name = flow_run.name if deployment.id else None
+        link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}", name=name)
         run.journal.prefect_links.append(link)
         run.audience.members.append(log)
         log.opened(run.journal, run.num_steps)

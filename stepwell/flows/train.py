@@ -60,7 +60,7 @@ def train(config: Recipe, run_dir: Path | None = None) -> Any:
 
 def train_in_flow(recipe: Recipe, run_dir: str | Path | None, observer: Observer, began: float) -> RunResult:
     audience = Audience(observer)
-    with claim_folder(recipe, run_dir, audience) as claim, ExitStack() as session:
+    with claim_folder(recipe, run_dir, audience, resuming=_flow_run().run_count > 1) as claim, ExitStack() as session:
         if claim.is_complete():
             return catch_up_views(claim, audience)
         return train_to_the_end(session.enter_context(open_run(claim, audience)), session, began)

@@ -139,3 +139,5 @@ class Link(Record, frozen=True):
     id: str
     page: str
     """Its path in that view's UI."""
+    name: str | None = None
+    """What the run is called there, if a user could have chosen that."""

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
-from stepwell.errors import BadInput, RunFailed
+from stepwell.errors import BadInput
 from stepwell.flows.home import Servers, announce, being_up, home
 from stepwell.flows.services.guard import LOOPBACK
 from stepwell.flows.services.prefect_server import (
@@ -51,12 +51,13 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
             services.append(stack.enter_context(service))
         from stepwell.flows import liveness, prefect_client  # these import Prefect, while the servers start
         from stepwell.flows.reporting import links
+        from stepwell.flows.services.deploy import deploy
 
         stack.enter_context(prefect_client.using(api))
         if mlflow:
             service.wait_until(lambda: answers(f"{mlflow}/health"))
         announce(Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
-        services.append(stack.enter_context(_start_runner(api, _register(recipes, api, stack))))
+        services.append(stack.enter_context(_start_runner(api, deploy(recipes, api, stack))))
         ready(links.prefect_ui(), redact(mlflow or str(own_mlflow)))
         while True:
             with suppress(*prefect_client.UNREACHABLE), prefect_client.impatient():
@@ -65,31 +66,6 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
                 if service.restart_if_ended():
                     observer.warn(f"{service.name} ended unexpectedly, and was started again.")
             time.sleep(2)
-
-
-def _register(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list[str]:
-    """Schedules are paused again when `stack` closes: with no runner, their runs would only pile up."""
-    from prefect import get_client
-
-    from stepwell.flows.deployments import recipe_deployment, register, terminal_deployment
-    from stepwell.flows.evaluate import evaluate
-    from stepwell.flows.prefect_client import UNREACHABLE, impatient
-    from stepwell.flows.sweep import sweep
-    from stepwell.flows.train import train
-
-    def pause() -> None:
-        with suppress(*UNREACHABLE), impatient(), get_client(sync_client=True) as client:
-            for each in ids[: len(recipes)]:
-                client.pause_deployment(each)
-
-    deployments = [recipe_deployment(train, recipe) for recipe in recipes]
-    deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
-    try:
-        ids = [register(deployment) for deployment in deployments]
-    except UNREACHABLE as error:
-        raise RunFailed(f"Prefect at {redact(api.url)} did not take the deployments: {redact(str(error))}") from None
-    stack.callback(pause)
-    return [deployment.full_name for deployment in deployments]
 
 
 def _start_runner(api: PrefectApi, deployments: list[str]) -> Service:
