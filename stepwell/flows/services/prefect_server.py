@@ -31,6 +31,14 @@ class PrefectApi:
     def is_up(self) -> bool:
         return answers(f"{self.url}/health")
 
+    def describe(self) -> str:
+        """One line for the terminal that says which server this is."""
+        if not self.is_ours:
+            return f"Prefect: {redact(self.url)}, from PREFECT_API_URL in the environment"
+        if self.service:
+            return "Prefect: embedded. `stepwell up` shows its runs."
+        return f"Prefect: {self.url.removesuffix('/api')}, the server of `stepwell up`"
+
     def wait(self) -> None:
         if self.service and self.starting:
             self.service.wait_until(self.is_up)
