@@ -100,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     args = commands[words[0]].parse_intermixed_args(words[1:])  # overrides may follow options
     try:
+        _clear_leftovers()
         pkgutil.resolve_name(args.handler)(args)
         sys.stdout.flush()
     except StepwellError as error:
@@ -118,3 +119,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _clear_leftovers() -> None:
+    from stepwell.workers.leftovers import clear_leftovers
+
+    if ended := clear_leftovers():
+        print(f"Ended {ended} processes that a killed stepwell command had left behind.", file=sys.stderr)

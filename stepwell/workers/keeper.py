@@ -1,25 +1,27 @@
 """Runs a service so that none of its processes outlives its owner, however the owner ends.
 
 The keeper is a small process between the two. The owner holds the other end of its standard input, which
-the kernel closes even after SIGKILL. The keeper then ends its own descendants, by id.
+the kernel closes even after SIGKILL. The keeper then ends its own descendants, by id. If the keeper is killed,
+the owner does that through their lease, and if both are, the next command does.
 """
 
 import ctypes
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 import psutil
 
 from stepwell.errors import RunFailed
+from stepwell.records import lock
+from stepwell.workers.leftovers import Lease, leased
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -36,9 +38,12 @@ class Service:
         scratch: Path | None = None,
     ) -> None:
         """At the end the command has `grace_s` to heed SIGTERM, and the folder `scratch` is removed."""
-        self.name, self._log, self._env = name, log, dict(env)
-        self._command = [sys.executable, "-P", "-m", __name__, str(grace_s), str(scratch or ""), *command]
-        self._keeper = self._start()
+        with ExitStack() as stack:
+            self._lease = stack.enter_context(leased(scratch))
+            self.name, self._log, self._env = name, log, {**env, self._lease.marker: "1"}
+            self._command = [sys.executable, "-P", "-m", __name__, str(grace_s), str(self._lease.file), *command]
+            self._keeper = self._start()
+            self._cleanup = stack.pop_all()
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self._log.open("ab") as log:
@@ -49,7 +54,7 @@ class Service:
 
     def restart_if_ended(self) -> bool:
         if has_ended := self._keeper.poll() is not None:
-            self._keeper.communicate()
+            self._wait_for_the_end()
             self._keeper = self._start()
         return has_ended
 
@@ -57,8 +62,14 @@ class Service:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keeper.terminate()
+        with self._cleanup:
+            self._keeper.terminate()
+            self._wait_for_the_end()
+
+    def _wait_for_the_end(self) -> None:
         self._keeper.communicate()
+        if self._keeper.returncode:  # it was killed before it could end the others
+            self._lease.end_processes()
 
     def check(self) -> None:
         if self._keeper.poll() is not None:
@@ -74,7 +85,7 @@ class Service:
             time.sleep(0.1)
 
 
-def _keep(grace_s: float, scratch: str, command: list[str]) -> None:
+def _keep(grace_s: float, command: list[str]) -> None:
     asked_to_end = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: asked_to_end.append(True))
@@ -97,9 +108,14 @@ def _keep(grace_s: float, scratch: str, command: list[str]) -> None:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _main(grace_s: str, lease: str, *command: str) -> None:
+    with lock.holding(Path(lease), shared=True):
+        _keep(float(grace_s), list(command))
+    if not lock.is_held(Path(lease), shared=True):  # the owner is dead
+        Lease(Path(lease)).remove()
 
 
 if __name__ == "__main__":
-    _keep(float(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    _main(*sys.argv[1:])

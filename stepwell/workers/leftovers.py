@@ -1,0 +1,103 @@
+"""Clears up the processes and scratch folders of a stepwell command that died together with its keepers.
+
+Whoever owns such things holds a lease: a locked file on this machine. Processes started under a lease carry its
+random id in their environment, so no process of anyone else's is ever taken for one of ours.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from stepwell.errors import BadInput
+from stepwell.records import lock
+
+
+@dataclass(frozen=True)
+class Lease:
+    file: Path
+    """It holds a line with the scratch folder, which may be empty."""
+
+    @property
+    def marker(self) -> str:
+        """The environment variable of the lease's processes."""
+        return f"STEPWELL_LEASE_{self.file.name}"
+
+    def end_processes(self) -> int:
+        """Returns how many there were."""
+        ended: set[int] = set()
+        for _ in range(100):
+            if not (processes := self._processes()):
+                break
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+                    ended.add(process.pid)
+            time.sleep(0.03)
+        return len(ended)
+
+    def remove(self) -> None:
+        """The scratch folder, and the lease itself."""
+        with suppress(FileNotFoundError):
+            if scratch := os.fsdecode(self.file.read_bytes())[:-1]:
+                shutil.rmtree(scratch, ignore_errors=True)
+            self.file.unlink()
+
+    def _processes(self) -> set[psutil.Process]:
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if self.marker in process.environ():  # Ray's workers overwrite theirs, and so go with their parent
+                    found |= {process, *process.children(recursive=True)}
+        return found
+
+
+@contextmanager
+def leased(scratch: Path | None = None) -> Iterator[Lease]:
+    """Removes `scratch` at the end. If this process is killed, the next command does."""
+    clear_leftovers()
+    lease = Lease(_leases() / uuid.uuid4().hex)
+    with lease.file.open("xb") as stream, lock.holding(lease.file, shared=True):
+        try:
+            stream.write(os.fsencode(scratch or "") + b"\n")
+            stream.flush()
+            yield lease
+        finally:
+            lease.remove()
+
+
+@contextmanager
+def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    with leased(folder):
+        yield folder
+
+
+def clear_leftovers() -> int:
+    """Of every lease that nobody holds. Returns the number of processes that were ended."""
+    ended = 0
+    for lease in map(Lease, _leases().iterdir()):
+        with suppress(lock.Taken, FileNotFoundError):
+            # An empty one is just being taken. A run that a dead command started must not end itself.
+            is_candidate = lease.file.stat().st_size and lease.marker not in os.environ
+            if is_candidate and not lock.is_held(lease.file, shared=True):
+                with lock.holding(lease.file):
+                    ended += lease.end_processes()
+                    lease.remove()
+    return ended
+
+
+def _leases() -> Path:
+    # The temporary folder may be one that several machines share.
+    folder = Path(tempfile.gettempdir(), f"stepwell-leases-{os.getuid()}-{os.uname().nodename}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
+        raise BadInput(f"{folder} is not this user's alone. Remove it, or set TMPDIR to another folder.")
+    return folder
