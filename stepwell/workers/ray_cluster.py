@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -17,6 +16,7 @@ from stepwell.configs.operations import Cluster
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
 from stepwell.workers.keeper import Service
+from stepwell.workers.ray_gcs import connecting, disconnected, knock
 
 # Ray keeps the token for the life of the process.
 _ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or, under `uv run`, it uploads the current folder
@@ -71,11 +71,22 @@ class RayCluster:
             address, options = address_file.read_text(), {"_node_ip_address": "127.0.0.1"}
         else:
             address, options = str(self._address), {}
+        self._cleanup.callback(disconnected)
         self._cleanup.callback(ray.shutdown)
         try:
-            _knock(address)
-            with _keeping_sigterm_handler():
+            if address.startswith("ray://"):
+                raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
+            knock(address)
+            with _keeping_sigterm_handler(), connecting(redact(address), is_private=self.is_private):
                 ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())
+            remedy = "Start the cluster from the environment that stepwell is in, or install its versions here"
+            raise BadInput(
+                f"can't join the Ray cluster at {redact(address)}: {cause}\n"
+                f"{remedy if 'mismatch' in cause else 'Check the cluster'}, "
+                "or unset cluster.address and RAY_ADDRESS to use a private one."
+            ) from None
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise BadInput(
@@ -91,15 +102,6 @@ def _override_constants(is_private: bool) -> None:
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     if is_private:
         ray_constants.ENABLE_RAY_CLUSTER = False
-
-
-def _knock(address: str) -> None:
-    """Ray tries for minutes before it says that nothing listens."""
-    if address.startswith("ray://"):
-        raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
-    host, _, port = address.rpartition(":")
-    if port.isdecimal():
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 @contextmanager

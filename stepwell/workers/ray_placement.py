@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.workers.placement import Slot, describe_nodes, plan_request, sort_slots
 from stepwell.workers.ray_futures import as_future
+from stepwell.workers.ray_gcs import ClusterLost, ask_gcs
 
 # Just enough to keep workers off a node that offers no CPUs, such as a head. They use all cores, in turns.
 _CPU_BUNDLE = {"CPU": 0.01}
@@ -22,7 +24,7 @@ _MODEL_ROLES = ("trainer", "reference", "generator")
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    return {node["NodeID"]: node for node in ask_gcs(ray.nodes) if node["Alive"]}
 
 
 def _gpu_of_bundle() -> str:
@@ -32,7 +34,7 @@ def _gpu_of_bundle() -> str:
 def run_on_node(node: str, function: Any, *args: Any) -> Future[Any]:
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
     task: Any = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy)
-    return as_future(task.remote(*args))
+    return as_future(ask_gcs(task.remote, *args))
 
 
 class RayPlacement:
@@ -76,7 +78,7 @@ class RayPlacement:
     def replace_lost_nodes(self) -> None:
         """A new node takes over a lost one's ranks, and all others stay where they are."""
         if not live_nodes():
-            raise RunFailed("the Ray cluster has no node left.")
+            raise ClusterLost("the Ray cluster has no node left: its raylet died.")
         if self._is_private:
             return
         # Ray takes a while to call a node dead. Until then a task sent there waits.
@@ -84,41 +86,43 @@ class RayPlacement:
         wait(probes.values(), self._deadline_s)
         deadline = time.monotonic() + self._deadline_s
         for lost in [node for node in probes if node not in live_nodes()]:
-            remove_placement_group(self._groups.pop(lost))
+            _release(self._groups.pop(lost))
             places = [i for i, slot in enumerate(self.slots) if slot.node == lost]
             for place, slot in zip(places, sort_slots(self._reserve(len(places), deadline)), strict=True):
                 self.slots[place] = slot
 
     def close(self) -> None:
         while self._groups:
-            remove_placement_group(self._groups.popitem()[1])
+            _release(self._groups.popitem()[1])
 
     def _reserve(self, size: int, deadline: float) -> list[Slot]:
         """On one more node."""
         bundle = {"GPU": 1.0} if self.request.gpus else _CPU_BUNDLE
         elsewhere = [{"ray.io/node-id": f"!in({','.join(self._groups)})"}] * size if self._groups else None
-        group = placement_group([bundle] * size, "STRICT_PACK", bundle_label_selector=elsewhere)
+        group = ask_gcs(placement_group, [bundle] * size, "STRICT_PACK", bundle_label_selector=elsewhere)
         try:
-            while not group.wait(0.5):
+            while not ask_gcs(group.wait, 0.5):
                 if time.monotonic() > deadline:
                     raise self._unmet()
         except BaseException:
-            remove_placement_group(group)
+            _release(group)
             raise
-        node = placement_group_table(group)["bundles_to_node_id"][0]
+        node = ask_gcs(placement_group_table, group)["bundles_to_node_id"][0]
         self._groups[node] = group
         if not self.request.gpus:
             return [Slot(node, None, index) for index in range(size)]
         # Ray promises no order of bundles, and only a task inside one learns its GPU.
         probe: Any = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(_gpu_of_bundle)
         strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(size)]
-        calls = [as_future(probe.options(scheduling_strategy=strategy).remote()) for strategy in strategies]
+        calls = [as_future(ask_gcs(probe.options(scheduling_strategy=strategy).remote)) for strategy in strategies]
         if wait(calls, self._deadline_s).not_done or any(call.exception() for call in calls):
             raise RunFailed(f"Ray's node {node[:8]} gave GPUs but ran no task on them. Is stepwell installed there?")
         return [Slot(node, call.result(), index) for index, call in enumerate(calls)]
 
     def _unmet(self) -> RunFailed:
-        free = ray.available_resources().get("GPU", 0) + sum(group.bundle_count for group in self._groups.values())
+        free = ask_gcs(ray.available_resources).get("GPU", 0) + sum(
+            group.bundle_count for group in self._groups.values()
+        )
         in_use = f" ({free:g} of its GPUs are not in use by others)" if self.request.gpus else ""
         return RunFailed(
             f"{self._asked}, but after {self._deadline_s:g} s the Ray cluster has "
@@ -129,6 +133,11 @@ class RayPlacement:
     def _node_gpus(self) -> list[int]:
         offers = [node["Resources"] for node in live_nodes().values()]
         return [int(each.get("GPU", 0)) for each in offers if self._is_private or "CPU" in each or "GPU" in each]
+
+
+def _release(group: PlacementGroup) -> None:
+    with suppress(ClusterLost):
+        ask_gcs(remove_placement_group, group)
 
 
 def _is_there() -> None:

@@ -21,6 +21,7 @@ from ray.experimental import internal_kv
 from stepwell.configs.recipe import Recipe
 from stepwell.startup import collect_garbage_less_often
 from stepwell.workers.ray_futures import as_future
+from stepwell.workers.ray_gcs import ClusterLost, ask_gcs
 from stepwell.workers.ray_placement import RayPlacement, live_nodes, run_on_node
 from stepwell.workers.ray_shelves import RayShelves
 from stepwell.workers.roles import log_name
@@ -66,7 +67,7 @@ class RayActor:
         self._key, self._node = f"stepwell/heartbeat/{uuid.uuid4().hex}", node
         actor_class: Any = ray.remote(RayHost)
         actor_class = actor_class.options(num_cpus=0, max_restarts=0, **options)
-        self.handle = actor_class.remote(log, self._key, gpus)
+        self.handle = ask_gcs(actor_class.remote, log, self._key, gpus)
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
         return as_future(self.handle.call.remote(method, args))
@@ -83,15 +84,19 @@ class RayActor:
         return outcome
 
     def heartbeat(self) -> bytes | None:
-        beat: bytes | None = internal_kv._internal_kv_get(self._key)
+        beat: bytes | None = ask_gcs(internal_kv._internal_kv_get, self._key)
         if beat is None and self._node not in live_nodes():  # or it would wait to be placed
             raise Gone("lost its node")
         return beat
 
     def kill(self, *, by_force: bool) -> None:
-        beat = internal_kv._internal_kv_get(self._key)
-        ray.kill(self.handle)
-        internal_kv._internal_kv_del(self._key)
+        with suppress(ClusterLost):  # its actors end with it
+            self._kill(by_force)
+
+    def _kill(self, by_force: bool) -> None:
+        beat = ask_gcs(internal_kv._internal_kv_get, self._key)
+        ask_gcs(ray.kill, self.handle)
+        ask_gcs(internal_kv._internal_kv_del, self._key)
         if beat and by_force:  # Ray only asks the process to exit, which a frozen one can't
             pid, created, _ = json.loads(beat)
             if self._node == ray.get_runtime_context().get_node_id():
@@ -130,4 +135,4 @@ class RayRuntime:
 
 @cache
 def _address_of(node: str) -> str:
-    return str(next(each["NodeManagerAddress"] for each in ray.nodes() if each["NodeID"] == node))
+    return str(next(each["NodeManagerAddress"] for each in ask_gcs(ray.nodes) if each["NodeID"] == node))
