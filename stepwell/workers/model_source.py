@@ -9,8 +9,11 @@ from stepwell.configs.policy import Policy
 from stepwell.errors import BadInput
 from stepwell.records.files import file_digest
 from stepwell.records.schema import ModelInfo
+from stepwell.workers.hub import fetch_snapshot, is_whole
+from stepwell.workers.model_files import missing_file, weight_names
 
 _SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
+"""Of the files in a folder's digest. Stored runs hold that digest, so this can't change."""
 
 
 def resolve_model(policy: Policy, pinned: ModelInfo | None, registry: Callable[[str], tuple[Path, str]]) -> ModelInfo:
@@ -20,8 +23,7 @@ def resolve_model(policy: Policy, pinned: ModelInfo | None, registry: Callable[[
     """
     name, pinned = policy.model_name, pinned if pinned and pinned.name == policy.model_name else None
     if _is_hub_id(name):
-        folder = _download(name, (pinned and pinned.revision) or policy.revision)
-        _check_files(folder)
+        folder = fetch_snapshot(name, policy.revision, pinned.revision if pinned else None)
         return ModelInfo(name=name, revision=folder.name, folder=str(folder))
     if policy.revision:
         raise BadInput(f"policy.revision is for hub models, and {name} is not one. Remove it.")
@@ -36,11 +38,15 @@ def resolve_model(policy: Policy, pinned: ModelInfo | None, registry: Callable[[
 
 def model_folder(model: ModelInfo) -> Path:
     """Where this node has the model. Another node than the driver's fetches a hub model for itself."""
-    if Path(model.folder).is_dir():
-        return Path(model.folder)
-    if not _is_hub_id(model.name):
-        raise BadInput(f"policy.model_name: {model.folder} is gone, or is on a disk that this node does not share.")
-    return _download(model.name, model.revision)
+    folder = Path(model.folder)
+    if _is_hub_id(model.name):  # whose folder is there as soon as another worker begins to fetch it
+        return folder if is_whole(folder) else fetch_snapshot(model.name, None, model.revision)
+    if not folder.is_dir():
+        raise BadInput(
+            f"policy.model_name: {folder} is gone, or is on a disk that this node does not share. "
+            "If it has moved, add policy.model_name=FOLDER."
+        )
+    return folder
 
 
 def check_unchanged(model: ModelInfo) -> None:
@@ -54,29 +60,18 @@ def _is_hub_id(name: str) -> bool:
 
 def _digest(folder: Path) -> str:
     digest = xxhash.xxh3_128()
+    pickled = [] if any(folder.glob("*.safetensors")) else weight_names(folder)
     for file in sorted(folder.iterdir()):
-        if file.suffix in _SUFFIXES and file.is_file():
+        if (file.suffix in _SUFFIXES or file.name in pickled) and file.is_file():
             digest.update(f"{file.name} {file_digest(file)}\n".encode())
     return digest.hexdigest()
 
 
-def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import
-
-    try:
-        wanted = [f"*{suffix}" for suffix in _SUFFIXES]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client raises many unrelated types
-        cause = str(error).strip().partition("\n")[0]
-        raise BadInput(
-            f"policy.model_name: {name!r} is not a folder, and the Hugging Face hub didn't supply it: {cause}\n"
-            "Check the name and the network; a gated model needs HF_TOKEN."
-        ) from None
-
-
 def _check_files(folder: Path) -> None:
     if not folder.is_dir():
-        raise BadInput(f"policy.model_name: there is no folder {folder}. Name a model's folder or hub id.")
-    for pattern in ("config.json", "*.safetensors"):
-        if not any(folder.glob(pattern)):
-            raise BadInput(f"policy.model_name: {folder} has no {pattern}. Write it with `save_pretrained`.")
+        raise BadInput(
+            f"policy.model_name: there is no folder {folder}. Say where the model is with policy.model_name=FOLDER, "
+            "or name a hub id."
+        )
+    if missing := missing_file(folder):
+        raise BadInput(f"policy.model_name: {folder} has no {missing}. Write it with `save_pretrained`.")

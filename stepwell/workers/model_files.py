@@ -1,0 +1,32 @@
+"""Which of a model's files transformers loads. Imports no torch."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from stepwell.errors import BadInput
+
+CONFIG = "config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which transformers looks for them."""
+
+
+def weight_names(folder: Path, has: Callable[[str], bool] | None = None) -> list[str]:
+    """The first of `WEIGHTS` that the model has and, if that is an index, its shards. `has` may fetch the file."""
+    choices: tuple[str, ...] = WEIGHTS
+    with suppress(OSError, ValueError, LookupError, TypeError):  # a broken config is reported where it is loaded
+        choices = (json.loads((folder / CONFIG).read_bytes())["transformers_weights"] or WEIGHTS[0],)
+    name = next(filter(has or (lambda name: (folder / name).is_file()), choices), None)
+    if name is None or not name.endswith(".index.json"):
+        return [name] if name else []
+    try:
+        return [name, *sorted(map(str, set(json.loads((folder / name).read_bytes())["weight_map"].values())))]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise BadInput(f"policy.model_name: {folder / name} is damaged. Get the model again.") from None
+
+
+def missing_file(folder: Path) -> str | None:
+    """The config or a file of weights, if the folder lacks one."""
+    names = [CONFIG, *(weight_names(folder) or [f"{WEIGHTS[0]} or {WEIGHTS[2]}"])]
+    return next((name for name in names if not (folder / name).is_file()), None)
