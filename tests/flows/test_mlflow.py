@@ -51,7 +51,7 @@ def test_a_run_has_traces_system_metrics_a_picture_and_a_link_to_prefect(project
     client, run_id = mlflow_of(project.journal)
     run = client.get_run(run_id)
     traces = client.search_traces(locations=[run.info.experiment_id], run_id=run_id)
-    expected = [(str(step), sample) for step in (1, 3) for sample in project.journal.seals[step].shown]
+    expected = [(str(step), sample) for step in (1, 3, 4) for sample in project.journal.seals[step].shown]
     assert sorted((t.info.tags["step"], t.info.response_preview) for t in traces) == sorted(
         (n, s.completion) for n, s in expected
     )
@@ -146,7 +146,9 @@ def test_a_remote_server_that_goes_down_only_warns_and_is_caught_up(
     client, run_id = mlflow_of(project.journal)
     assert mlflow_steps(project.journal) == [1, 2, 3, 4]
     assert mlflow_steps(project.journal, "validation/accuracy") == [0, 2, 4]
-    assert len(client.search_traces(locations=[client.get_run(run_id).info.experiment_id], run_id=run_id)) == 4 + 3 * 2
+    assert (
+        len(client.search_traces(locations=[client.get_run(run_id).info.experiment_id], run_id=run_id)) == 2 * 4 + 3 * 2
+    )
     assert len(client.search_model_versions(f"name = '{name}'")) == 1
     weights = "checkpoints/step-000004/model.safetensors"
     assert next(server.folder.rglob(weights)).read_bytes() == (project.run_dir / weights).read_bytes()

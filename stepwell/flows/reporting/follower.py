@@ -15,11 +15,14 @@ class Follower:
     def __init__(
         self,
         catch_up: Callable[[], None],
-        on_outage: Callable[[str], None] = lambda cause: None,
         every_s: float | None = None,
+        longest_pause_s: float = _PAUSE_AFTER_FAILURE_S,
     ) -> None:
-        """`catch_up` does whatever is still to do, and may raise. It runs when poked, and `every_s` seconds."""
-        self._catch_up, self._on_outage, self._every_s = catch_up, on_outage, every_s
+        """`catch_up` does whatever is still to do, and may raise. It runs when poked, and `every_s` seconds.
+
+        After each failure in a row the pause doubles, up to `longest_pause_s`.
+        """
+        self._catch_up, self._every_s, self._longest_pause_s = catch_up, every_s, longest_pause_s
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._is_failing = False
         self._wanted.set()
@@ -37,19 +40,19 @@ class Follower:
         return not self._thread.is_alive() and not self._is_failing
 
     def _follow(self) -> None:
-        is_last = False
+        is_last, pause_s = False, _PAUSE_S
         while not is_last:
             self._wanted.wait(self._every_s)
             self._wanted.clear()
             is_last = self._closing.is_set()
             try:
                 self._catch_up()
-                self._is_failing = False
+                self._is_failing, pause_s = False, _PAUSE_S
             except Exception as error:
-                cause = redact(f"{type(error).__name__}: {error}".partition("\n")[0])
                 if not self._is_failing:
+                    cause = redact(f"{type(error).__name__}: {error}".partition("\n")[0])
                     logging.getLogger("stepwell").warning("A view fell behind: %s", cause)
-                    self._on_outage(cause[:200])
                 self._is_failing = True
+                pause_s = min(max(2 * pause_s, _PAUSE_AFTER_FAILURE_S), self._longest_pause_s)
                 self._wanted.set()
-            self._closing.wait(_PAUSE_AFTER_FAILURE_S if self._is_failing else _PAUSE_S)
+            self._closing.wait(pause_s)

@@ -1,6 +1,7 @@
 """A run's large files in MLflow: hard links in a local store, uploads to a remote one."""
 
-from pathlib import Path
+import filecmp
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
@@ -15,36 +16,83 @@ _TAG = "stepwell.checkpoint."
 """Followed by a checkpoint's name. The tag is set last, so it marks a whole copy, and says of which."""
 
 
-def mirror_checkpoints(client: "MlflowClient", run: Any, journal: Journal) -> None:
-    """What the run folder prunes, MLflow drops too."""
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+class RunArtifacts:
+    def __init__(self, client: "MlflowClient", run: Any) -> None:
+        self._client, self._run_id, self._uri = client, run.info.run_id, run.info.artifact_uri
+        self._root = local_path(self._uri)
+        self._sent: set[tuple[PurePosixPath, int, int]] = set()
+        """Each uploaded file's path, size and time, so that another attempt sends only the rest."""
+        self._mirrored: dict[str, str] | None = None
 
-    checkpoints, run_id = Checkpoints(journal.folder), run.info.run_id
-    held = {key.removeprefix(_TAG): value for key, value in run.data.tags.items() if key.startswith(_TAG)}
-    folders = {folder.name: folder for folder in map(checkpoints.folder, reversed(checkpoints.steps()))}
-    for name, folder in folders.items():
-        try:
-            if held.get(name) != (edition := str(folder.stat().st_mtime_ns)):
-                put_folder(client, run, folder, f"checkpoints/{name}")
-                client.set_tag(run_id, _TAG + name, edition)
-        except Exception:
-            if folder.exists():  # otherwise it was pruned meanwhile
-                raise
-    for each in client.list_artifacts(run_id, "checkpoints"):
-        if (name := Path(each.path).name) not in folders:
-            get_artifact_repository(run.info.artifact_uri, client.tracking_uri).delete_artifacts(each.path)
-            if name in held:
-                client.delete_tag(run_id, _TAG + name)
+    def put(self, folder: Path, name: str) -> None:
+        if self._root:
+            with files.new_folder(self._root / name) as copy:
+                files.link_tree(folder, copy)
+        else:
+            self._upload(_files_of(folder, name))
 
+    def repair(self, folder: Path, name: str) -> None:
+        """Puts again what differs. A hard link is damaged along with its file. Remote files are compared by size."""
+        wanted = _files_of(folder, name)
+        if not self._root:
+            parents = {str(path.parent) for path in wanted}
+            listed = (each for parent in parents for each in self._client.list_artifacts(self._run_id, parent))
+            sizes = {PurePosixPath(each.path): each.file_size for each in listed}
+            self._upload({path: file for path, file in wanted.items() if sizes.get(path) != file.stat().st_size})
+        elif not all(same_content(file, self._root / path) for path, file in wanted.items()):
+            self.put(folder, name)
 
-def put_folder(client: "MlflowClient", run: Any, folder: Path, name: str) -> None:
-    if root := local_path(run.info.artifact_uri):
-        with files.new_folder(root / name) as copy:
-            files.link_tree(folder, copy)
-    else:
-        client.log_artifacts(run.info.run_id, str(folder), name)
+    def mirror_checkpoints(self, journal: Journal) -> None:
+        """What the run folder prunes, MLflow drops too."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        client, run_id, checkpoints = self._client, self._run_id, Checkpoints(journal.folder)
+        folders = {folder.name: folder for folder in map(checkpoints.folder, reversed(checkpoints.steps()))}
+        editions = {name: edition for name, folder in folders.items() if (edition := _edition(folder))}
+        if editions == self._mirrored:
+            return
+        tags = client.get_run(run_id).data.tags
+        held = {key.removeprefix(_TAG): value for key, value in tags.items() if key.startswith(_TAG)}
+        for name, edition in editions.items():
+            try:
+                if held.get(name) != edition:
+                    self.put(folders[name], f"checkpoints/{name}")
+                    client.set_tag(run_id, _TAG + name, edition)
+            except Exception:
+                if folders[name].exists():  # otherwise it was pruned meanwhile
+                    raise
+        for each in client.list_artifacts(run_id, "checkpoints"):
+            if (name := Path(each.path).name) not in editions:
+                if name in held:
+                    client.delete_tag(run_id, _TAG + name)
+                get_artifact_repository(self._uri, client.tracking_uri).delete_artifacts(each.path)
+        self._mirrored = editions
+
+    def _upload(self, wanted: dict[PurePosixPath, Path]) -> None:
+        for path, file in wanted.items():
+            status = file.stat()
+            if (key := (path, status.st_size, status.st_mtime_ns)) not in self._sent:
+                self._client.log_artifact(self._run_id, str(file), str(path.parent))
+                self._sent.add(key)
 
 
 def local_path(uri: str) -> Path | None:
     address = urlparse(uri)
     return Path(unquote(address.path)) if address.scheme == "file" else None if address.scheme else Path(uri)
+
+
+def same_content(file: Path, other: Path) -> bool:
+    return other.is_file() and (file.samefile(other) or filecmp.cmp(file, other, shallow=False))
+
+
+def _files_of(folder: Path, name: str) -> dict[PurePosixPath, Path]:
+    """By their paths among the run's artifacts."""
+    return {PurePosixPath(name, file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def _edition(folder: Path) -> str | None:
+    """Changes when a checkpoint is written again, as a damaged one is. None if it has just been pruned."""
+    try:
+        return str(folder.stat().st_mtime_ns)
+    except FileNotFoundError:
+        return None

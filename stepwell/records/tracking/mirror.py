@@ -1,101 +1,135 @@
 """Copies a journal into one MLflow run. Any part may be repeated: the result is the same."""
 
-import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.schema import Commit, Seal, Validation
-from stepwell.records.tracking.artifacts import mirror_checkpoints
+from stepwell.records.schema import Commit, Shown, Validation
+from stepwell.records.tracking.artifacts import RunArtifacts
+from stepwell.records.tracking.notes import link_to_prefect
 from stepwell.records.tracking.picture import draw
 from stepwell.records.tracking.registry import register_model
-from stepwell.records.tracking.runs import legal_name, log, open_run
-from stepwell.records.tracking.server import TrackingServer
+from stepwell.records.tracking.runs import end_run, legal_name, log
 from stepwell.records.tracking.system import SystemMetrics
 from stepwell.records.tracking.traces import log_traces
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_STEP_TAG = "stepwell.logged_step"
-_STATUS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_METRICS_TAG, _SAMPLES_TAG, _TRACES_TAG = "stepwell.logged_step", "stepwell.samples_step", "stepwell.traced_step"
+"""The last step that each part has logged."""
 _REDRAW_S = 300
 
 
 class Mirror:
-    """`catch_up` and `catch_up_files` may each have a thread."""
+    """Each `log_` method brings one part up to date. It needs none of the others, and may have a thread of its own."""
 
-    _client: "MlflowClient"
-    _system: SystemMetrics
-
-    def __init__(self, journal: Journal, server: TrackingServer) -> None:
-        self._journal, self._server = journal, server
+    def __init__(self, client: "MlflowClient", run: Any, journal: Journal) -> None:
+        self._client, self._run, self._run_id, self._journal = client, run, run.info.run_id, journal
         self._trace_period = recipe_of(last_start(journal)).logger.mlflow.trace_period
-        self._opening = threading.Lock()
-        self._run: Any = None
-        self._next_commit, self._next_validation = 1, 0
-        self._linked: str | None = None
-        self._drawn = time.monotonic()
+        # A run of stepwell 0.1.0 has one tag for all three.
+        tags, logged = run.data.tags, run.data.tags.get(_METRICS_TAG, 0)
+        self._logged = {tag: int(tags.get(tag, logged)) for tag in (_METRICS_TAG, _SAMPLES_TAG, _TRACES_TAG)}
+        log(client, self._run_id, self._logged)
+        self._next_validation = dict(self._logged)
+        self._system, self._artifacts = SystemMetrics(client, self._run_id), RunArtifacts(client, run)
+        self._linked, self._drawn = 0, time.monotonic()
+        self._done: set[str] = set()
+        """What this driver need log only once."""
         self.news: str | None = None
         """What became of the final model."""
 
-    def catch_up(self) -> None:
-        run_id, journal, end = self._open(), self._journal, self._journal.ending()
-        if (link := journal.prefect_links.last()) and link.id != self._linked:
-            note = f"[Open this run in Prefect]({link.address}{link.page})"
-            log(self._client, run_id, {"mlflow.note.content": note, "prefect.flow_run_id": link.id})
-            self._linked = link.id
-        while commit := journal.commits.get(self._next_commit):
-            self._log_validations(through=commit.step - 1)
-            is_traced = self._trace_period and (commit.step == 1 or commit.step % self._trace_period == 0)
-            self._log_step("rollouts", commit, journal.seals[commit.step], bool(is_traced))
-            log(self._client, run_id, {_STEP_TAG: commit.step})
-            self._next_commit += 1
-        self._log_validations(through=self._next_commit - 1)
-        if end:
+    def check_reachable(self) -> None:
+        self._client.get_run(self._run_id)
+
+    def log_metrics(self) -> None:
+        """And all else that the tracking database holds, the run's status last."""
+        journal, end = self._journal, self._journal.ending()
+        self._advance(_METRICS_TAG, self._log_points)
+        if (links := journal.prefect_links.last_number()) != self._linked:
+            link_to_prefect(self._client, self._run_id, journal)
+            self._linked = links
+        if not end:
+            self._system.sample_if_due()
+        elif not self.has_ended:
             last = journal.commits.last()
             outcome = {"stepwell.fingerprint": last and last.fingerprint, "stepwell.exact": not journal.inexact()}
-            log(self._client, run_id, outcome)
-            self._client.set_terminated(run_id, _STATUS[end.state], int(end.time * 1000))
-        else:
-            self._system.sample_if_due()
+            log(self._client, self._run_id, outcome)
+            end_run(self._client, self._run_id, end)
+            self._done.add("end")
 
-    def catch_up_files(self) -> None:
-        run_id, journal, end = self._open(), self._journal, self._journal.ending()
-        if end and end.state == "completed" and journal.commits.last_number():
-            self.news = register_model(self._client, self._run, journal)
-        if (end or time.monotonic() > self._drawn + _REDRAW_S) and journal.commits.last_number():
-            self._client.log_figure(run_id, draw(journal), "overview.png")
+    @property
+    def has_ended(self) -> bool:
+        return "end" in self._done
+
+    def log_traces(self) -> None:
+        if self._trace_period:
+            end = self._journal.ending()
+            self._advance(_TRACES_TAG, self._trace, lambda step: step == 1 or step % self._trace_period == 0)
+            if end and "last trace" not in self._done and (last := self._journal.commits.last()):
+                self._trace(last)
+                self._done.add("last trace")
+
+    def log_small_files(self) -> None:
+        client, journal, end = self._client, self._journal, self._journal.ending()
+        if "recipe" not in self._done:
+            client.log_artifact(self._run_id, str(journal.folder / "recipe.yaml"))
+            self._done.add("recipe")
+        self._advance(_SAMPLES_TAG, self._log_samples)
+        is_due = "last picture" not in self._done and (end or time.monotonic() > self._drawn + _REDRAW_S)
+        if is_due and journal.commits.last_number():
+            client.log_figure(self._run_id, draw(journal), "overview.png")
             self._drawn = time.monotonic()
-        mirror_checkpoints(self._client, self._client.get_run(run_id), journal)
+            if end:
+                self._done.add("last picture")
 
-    def _open(self) -> str:
-        with self._opening:
-            if self._run is None:
-                self._client = self._server.connect()
-                run = open_run(self._client, self._server, self._journal)
-                self._system = SystemMetrics(self._client, run.info.run_id)
-                logged = int(run.data.tags.get(_STEP_TAG, 0))
-                self._next_commit, self._next_validation = logged + 1, logged
-                self._run = run
-            return str(self._run.info.run_id)
+    def log_checkpoints(self) -> None:
+        self._artifacts.mirror_checkpoints(self._journal)
 
-    def _log_validations(self, through: int) -> None:
-        for step in range(self._next_validation, through + 1):
-            if validation := self._journal.validations.get(step):
-                self._log_step("validation", validation, validation, self._trace_period > 0)
-                self._next_validation = step + 1
-        self._next_validation = max(self._next_validation, through)
+    def log_model(self) -> None:
+        end = self._journal.ending()
+        if not self.news and end and end.state == "completed" and self._journal.commits.last_number():
+            self.news = register_model(self._client, self._run, self._artifacts, self._journal)
 
-    def _log_step(self, kind: str, record: Commit | Validation, samples: Seal | Validation, is_traced: bool) -> None:
+    def _advance(
+        self, tag: str, write: Callable[[Commit | Validation], None], is_wanted: Callable[[int], bool] = bool
+    ) -> None:
+        """Writes every validation, and every wanted commit, that is newer than the tag says."""
+        while True:
+            step = self._logged[tag]
+            # The commit is read first: once it exists, so does any validation of the step before it.
+            commit, validation = self._journal.commits.get(step + 1), self._journal.validations.get(step)
+            if validation and step >= self._next_validation[tag]:
+                write(validation)
+                self._next_validation[tag] = step + 1
+            if not commit:
+                return
+            if is_wanted(commit.step):
+                write(commit)
+                log(self._client, self._run_id, {tag: commit.step})
+            self._logged[tag] = commit.step
+
+    def _log_points(self, record: Commit | Validation) -> None:
         from mlflow.entities import Metric
 
         # With the record's own time, MLflow takes a repeated point for the same one.
-        run_id, step, stamp = self._run.info.run_id, record.step, int(record.time * 1000)
-        self._client.log_batch(run_id, [Metric(legal_name(k), v, stamp, step) for k, v in record.metrics.items()])
-        if samples.shown:  # not `log_table`, which lists every file in one tag and fails when that grows too long
-            shown = {"samples": [sample.model_dump() for sample in samples.shown]}
-            self._client.log_dict(run_id, shown, f"{kind}/step-{step:06d}.json")
-        if is_traced:
-            log_traces(self._server.uri, self._run, kind, step, record.time, samples.shown)
+        stamp = int(record.time * 1000)
+        points = [Metric(legal_name(name), value, stamp, record.step) for name, value in record.metrics.items()]
+        self._client.log_batch(self._run_id, points)
+
+    def _log_samples(self, record: Commit | Validation) -> None:
+        kind, samples = self._samples_of(record)
+        if samples:  # not `log_table`, which lists every file in one tag and fails when that grows too long
+            shown = {"samples": [sample.model_dump() for sample in samples]}
+            self._client.log_dict(self._run_id, shown, f"{kind}/step-{record.step:06d}.json")
+
+    def _trace(self, record: Commit | Validation) -> None:
+        kind, samples = self._samples_of(record)
+        log_traces(self._client.tracking_uri, self._run, kind, record.step, record.time, samples)
+
+    def _samples_of(self, record: Commit | Validation) -> tuple[str, list[Shown]]:
+        if isinstance(record, Validation):
+            return "validation", record.shown
+        return "rollouts", self._journal.seals[record.step].shown

@@ -1,6 +1,5 @@
 """MLflow's model registry: registering a final model, promoting it, and starting from one."""
 
-import json
 import re
 import tempfile
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
 from stepwell.records import files
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.tracking.artifacts import local_path, put_folder
-from stepwell.records.tracking.server import TrackingServer
+from stepwell.records.tracking.artifacts import RunArtifacts, local_path, same_content
+from stepwell.records.tracking.flavor import lay_out_flavor
+from stepwell.records.tracking.server import TrackingServer, cause_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -27,8 +26,9 @@ def fetch_model(server: TrackingServer, uri: str, cache: Path) -> tuple[Path, st
     """A Hugging Face folder for a `models:/` URI, and the URI of the exact version that it meant."""
     if not (match := _URI.fullmatch(uri)):
         raise BadInput(f"policy.model_name: write models:/NAME@ALIAS or models:/NAME/VERSION, not {uri}.")
+    warnings: list[str] = []
     try:
-        client, name = server.connect(), match["name"]
+        client, name = server.connect(warnings.append), match["name"]
         if match["alias"]:
             version = client.get_model_version_by_alias(name, match["alias"])
         elif match["version"] == "latest":
@@ -37,15 +37,21 @@ def fetch_model(server: TrackingServer, uri: str, cache: Path) -> tuple[Path, st
             version = client.get_model_version(name, match["version"])
         source = client.get_model_version_download_uri(name, version.version)
         folder = cache / xxhash.xxh3_64_hexdigest(f"{source} {version.creation_timestamp}".encode())
-        if not folder.is_dir():
+        if not folder.is_dir() or _is_stale(folder, source):
             _unpack(server, source, folder)
+    except BadInput:
+        raise
     except Exception as error:  # MLflow's stores raise many unrelated types
-        cause = str(error).strip().partition("\n")[0]
-        raise BadInput(
-            f"policy.model_name: MLflow at {redact(server.uri)} didn't supply {uri}: {redact(cause)}\n"
-            "Check the name. For a first champion, train once with logger.mlflow.promote_to=ALIAS."
-        ) from None
+        problem = f"policy.model_name: MLflow at {server.address} didn't supply {uri}: {cause_of(error)}"
+        advice = warnings or ["Check the name. For a first champion, train once with logger.mlflow.promote_to=ALIAS."]
+        raise BadInput("\n".join([problem, *advice])) from None
     return folder, f"models:/{name}/{version.version}"
+
+
+def _is_stale(folder: Path, source: str) -> bool:
+    """Hard links into a local store stay damaged when the version's own files are put again."""
+    stored = (root / "model").glob("*") if (root := local_path(source)) else ()
+    return not all(same_content(file, folder / file.name) for file in stored if file.is_file())
 
 
 def _unpack(server: TrackingServer, source: str, folder: Path) -> None:
@@ -60,18 +66,18 @@ def _unpack(server: TrackingServer, source: str, folder: Path) -> None:
                     files.link_or_copy(file, flat / file.name)
 
 
-def register_model(client: "MlflowClient", run: Any, journal: Journal) -> str:
+def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, journal: Journal) -> str:
     """Registers a completed run's model, once, and promotes it if asked. Returns what there is to say."""
     start, step = last_start(journal), journal.commits.last_number()
     recipe, origin = recipe_of(start), _URI.fullmatch(start.inputs.model.registered or "")
     name = recipe.logger.mlflow.registered_model_name or (origin["name"] if origin else recipe.name)
     known = client.search_model_versions(f"run_id = '{run.info.run_id}'")
     version = next((v for v in known if (v.name, v.tags.get("stepwell.step")) == (name, str(step))), None)
+    path = f"models/step-{step:06d}"  # an extended run must not change a version that is registered
+    with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
+        lay_out_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
+        (artifacts.repair if version else artifacts.put)(Path(folder), path)
     if version is None:
-        path = f"models/step-{step:06d}"  # an extended run must not change a version that is registered
-        with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
-            _lay_out_flavor(journal.model, Path(folder), start.versions)
-            put_folder(client, run, Path(folder), path)
         _ensure_registered_model(client, name)
         tags = {"stepwell.step": str(step), "stepwell.fingerprint": journal.commits[step].fingerprint}
         version = client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run.info.run_id, tags)
@@ -109,32 +115,3 @@ def _promote(client: "MlflowClient", version: Any, alias: str, journal: Journal)
         reason = f": its accuracy of {after:.4g} beats {before:.4g}"
     client.set_registered_model_alias(version.name, alias, version.version)
     return f"Promoted to @{alias}{reason}."
-
-
-def _lay_out_flavor(model: Path, folder: Path, versions: dict[str, str]) -> None:
-    """By hand, because `mlflow.transformers.save_model` imports torch and copies the weights."""
-    from mlflow.models import Model
-
-    files.link_tree(model, folder / "model")
-    (folder / "components/tokenizer").mkdir(parents=True)
-    for file in model.iterdir():
-        if file.is_file() and file.suffix != ".safetensors":
-            files.link_or_copy(file, folder / "components/tokenizer" / file.name)
-    (folder / "requirements.txt").write_text(
-        "".join(f"{n}=={versions[n]}\n" for n in ("mlflow", "torch", "transformers"))
-    )
-    description = Model()
-    description.add_flavor(
-        "transformers",
-        transformers_version=versions["transformers"],
-        task="text-generation",
-        instance_type="TextGenerationPipeline",
-        pipeline_model_type=json.loads((model / "config.json").read_bytes())["architectures"][0],
-        source_model_name="",
-        model_binary="model",
-        torch_dtype="torch.float32",
-        components=["tokenizer"],
-        tokenizer_type="AutoTokenizer",
-    )
-    description.add_flavor("python_function", loader_module="mlflow.transformers", python_version=versions["python"])
-    description.save(str(folder / "MLmodel"))

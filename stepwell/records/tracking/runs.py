@@ -1,59 +1,83 @@
 """Finds or creates a journal's MLflow run, and describes it."""
 
 import json
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from stepwell.configs.recipe import flatten
-from stepwell.configs.secrets import redact
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.schema import Link, Start
+from stepwell.records.schema import End, Link, Start
+from stepwell.records.tracking.notes import PREFECT_NAME_TAG, show_ranking
+from stepwell.records.tracking.ownership import FOLDER_TAG, own_run, owner_tags
 from stepwell.records.tracking.server import TrackingServer
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+STATE_TAG = "stepwell.state"
+_ID_TAG, _GROUP_TAG, _PARENT_TAG = "stepwell.run_id", "stepwell.group", "mlflow.parentRunId"
+_STATUS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
-def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal) -> Any:
+
+def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, note: Callable[[str], None]) -> Any:
+    """Finds the run by its tags, so that neither a kill before the link is written nor a lost link makes a second."""
     header, settings = journal.header(), recipe_of(last_start(journal)).logger.mlflow
     experiment = server.experiment_id(client, settings.experiment_name)
-    tags = {}
-    if parent := header.parent:
-        tags = {"stepwell.forked_from": parent.folder, "stepwell.fork_step": str(parent.step)}
-        tags |= {"mlflow.parentRunId": parent.mlflow_run_id} if parent.mlflow_run_id else {}
-    if settings.group:
-        tags["mlflow.parentRunId"] = group_run(client, experiment, settings.group).info.run_id
-    run = _find_or_create(client, experiment, header.run_id, journal.folder.name, tags, int(header.time * 1000))
-    log(client, run.info.run_id, tags)  # the group may be new
-    link, address = journal.mlflow_links.last(), redact(server.uri)
-    if not link or (link.address, link.id) != (address, run.info.run_id):
-        journal.mlflow_links.append(
-            Link(
-                address=address,
-                id=run.info.run_id,
-                page=f"/#/experiments/{experiment}/runs/{run.info.run_id}?workflowType=machine_learning",
-            )
-        )
+    namesakes = _search(client, experiment, header.run_id)
+    if not (run := own_run(client, namesakes, journal)):
+        tags = {_ID_TAG: header.run_id, **owner_tags(journal)}
+        if parent := header.parent:
+            tags |= {"stepwell.forked_from": parent.folder, "stepwell.fork_step": str(parent.step)}
+            tags |= {_PARENT_TAG: parent.mlflow_run_id} if parent.mlflow_run_id else {}
+        if namesakes:
+            last = journal.mlflow_links.last()
+            other = next((each for each in namesakes if last and each.info.run_id == last.id), namesakes[0]).data.tags
+            if PREFECT_NAME_TAG in other:  # that name is in the copied journal too, and is not the copy's
+                tags[PREFECT_NAME_TAG] = other[PREFECT_NAME_TAG]
+            note(f"This folder gets an MLflow run of its own. The earlier one stays with {other.get(FOLDER_TAG)}.")
+        run = client.create_run(experiment, int(header.time * 1000), tags, journal.folder.name)
+    run_id = run.info.run_id
+    if settings.group and run.data.tags.get(_GROUP_TAG) != settings.group:
+        group = group_run(client, experiment, settings.group)
+        log(client, run_id, {_PARENT_TAG: group.info.run_id, _GROUP_TAG: settings.group})
+    link = journal.mlflow_links.last()
+    if not link or (link.address, link.id) != (server.address, run_id):
+        page = f"/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
+        journal.mlflow_links.append(Link(address=server.address, id=run_id, page=page))
     _describe(client, run, journal)
     return run
 
 
+def end_run(client: "MlflowClient", run_id: str, end: End) -> None:
+    """MLflow's status for a run that was stopped is KILLED. The tag says why."""
+    reason = end.message.partition("\n")[0]
+    log(client, run_id, {STATE_TAG: f"{end.state}: {reason}" if reason else end.state})
+    client.set_terminated(run_id, _STATUS[end.state], int(end.time * 1000))
+
+
 def group_run(client: "MlflowClient", experiment: str, group: str) -> Any:
     """The parent of the runs that name the same `logger.mlflow.group`."""
-    run = _find_or_create(client, experiment, f"group-{xxhash.xxh3_64_hexdigest(group.encode())}", group, {}, None)
+    our_id = f"group-{xxhash.xxh3_64_hexdigest(group.encode())}"
+    found = _search(client, experiment, our_id)
+    run = found[0] if found else client.create_run(experiment, None, {_ID_TAG: our_id}, group)
     client.set_terminated(run.info.run_id)  # it does no work of its own
     return run
 
 
-def _find_or_create(
-    client: "MlflowClient", experiment: str, our_id: str, name: str, tags: dict[str, str], start_ms: int | None
-) -> Any:
-    """By tag, so that a driver killed between creating the run and recording that makes no second one."""
-    found = client.search_runs([experiment], f"tags.`stepwell.run_id` = '{our_id}'")
-    return found[0] if found else client.create_run(experiment, start_ms, tags | {"stepwell.run_id": our_id}, name)
+def log_ranking(server: TrackingServer, experiment_name: str, group: str, ranking: str) -> None:
+    """Shows a sweep's Markdown table in its parent run, beside whatever notes the user has typed there."""
+    client = server.connect()
+    run_id = group_run(client, server.experiment_id(client, experiment_name), group).info.run_id
+    show_ranking(client, run_id, ranking)
+    client.log_text(run_id, ranking, "ranking.md")
+
+
+def _search(client: "MlflowClient", experiment: str, our_id: str) -> list[Any]:
+    return list(client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{our_id}'"))
 
 
 def _describe(client: "MlflowClient", run: Any, journal: Journal) -> None:
@@ -62,15 +86,16 @@ def _describe(client: "MlflowClient", run: Any, journal: Journal) -> None:
     settings["policy.revision"] = start.inputs.model.registered or start.inputs.model.revision
     settings = {legal_name(key): _as_text(value) for key, value in settings.items()}
     tags = {
-        "stepwell.run_dir": journal.folder,
+        **owner_tags(journal),
         **{f"version.{name}": version for name, version in start.versions.items()},
         # A param can't change, so what a resume changed is a tag.
         **{f"resumed.{key}": value for key, value in settings.items() if known.get(key, value) != value},
     }
     log(client, run_id, tags, params={key: value for key, value in settings.items() if key not in known})
     _log_datasets(client, run_id, start)
-    client.log_artifact(run_id, str(journal.folder / "recipe.yaml"))
-    client.update_run(run_id, status="RUNNING")
+    if not journal.ending():
+        log(client, run_id, {STATE_TAG: "running"})
+        client.update_run(run_id, status="RUNNING")
 
 
 def _log_datasets(client: "MlflowClient", run_id: str, start: Start) -> None:

@@ -1,10 +1,12 @@
 """Sampled replies as MLflow traces."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import xxhash
 
+from stepwell.errors import RunFailed
 from stepwell.records.markdown import fenced
 from stepwell.records.schema import Shown
 
@@ -14,7 +16,7 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
 
     MLflow's usual tracing calls send to a process-wide destination, which belongs to the user's program.
     """
-    from mlflow.entities import Span, TraceInfo, TraceLocation, TraceState
+    from mlflow.entities import Feedback, Span, TraceInfo, TraceLocation, TraceState
     from mlflow.tracing.client import TracingClient
 
     client, experiment = TracingClient(uri), run.info.experiment_id
@@ -41,10 +43,14 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
             "status": {"code": "STATUS_CODE_OK"},
             "attributes": {name: json.dumps(value) for name, value in attributes.items()},
         }
-        client.log_spans(experiment, [Span.from_dict(span)])
+        _log_span(client, experiment, Span.from_dict(span))
         tags = {
             name: f"{value:.4g}" if isinstance(value, float) else str(value)[-200:] for name, value in facts.items()
         }
+        # The table of traces has a column for each assessment, and none for tags unless the user adds them.
+        columns = [Feedback(name, facts[name], trace_id=f"tr-{number}") for name in ("step", "reward") if name in facts]
+        for column in columns:
+            column.assessment_id = f"a-{xxhash.xxh3_128_hexdigest(f'{number} {column.name}'.encode())}"
         info = TraceInfo(
             trace_id=f"tr-{number}",
             trace_location=TraceLocation.from_experiment_id(experiment),
@@ -53,7 +59,23 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
             request_preview=sample.prompt[:900],
             response_preview=sample.completion[:900],
             execution_duration=0,
+            assessments=list(columns),
             trace_metadata={"mlflow.sourceRun": run.info.run_id, "mlflow.trace_schema.version": "3"},
             tags={"mlflow.traceName": span["name"], **tags},  # type: ignore[dict-item]
         )
         client.start_trace(info)
+
+
+def _log_span(client: Any, experiment: str, span: Any) -> None:
+    from mlflow.store.tracking.rest_store import RestStore
+
+    try:
+        client.log_spans(experiment, [span])
+    except NotImplementedError as error:
+        # MLflow asks a server for its version once, for 3 s. If that fails, it would refuse traces for good.
+        with suppress(AttributeError):
+            RestStore._get_server_version.cache_clear()
+        raise RunFailed(
+            f"they need a server of version 3.4 or newer, with a database ({error}). "
+            "logger.mlflow.trace_period=0 turns them off"
+        ) from None

@@ -1,0 +1,61 @@
+"""An exported model as MLflow's transformers flavour, which `mlflow models serve` can build an environment for."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+
+from stepwell.records import files
+from stepwell.records.schema import Commit
+
+
+def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: Commit) -> None:
+    """By hand, because `mlflow.transformers.save_model` imports torch and copies the weights.
+
+    The same run always gives the same bytes, so that a stored copy can be checked against them.
+    """
+    from mlflow.models import Model
+
+    files.link_tree(model, folder / "model")
+    (folder / "components/tokenizer").mkdir(parents=True)
+    for file in model.iterdir():
+        if file.is_file() and file.suffix != ".safetensors":
+            files.link_or_copy(file, folder / "components/tokenizer" / file.name)
+    _write_environment(folder, versions)
+    created = datetime.fromtimestamp(commit.time, UTC).replace(tzinfo=None)
+    description = Model(utc_time_created=created, model_uuid=None, mlflow_version=versions["mlflow"])
+    description.add_flavor(
+        "transformers",
+        transformers_version=versions["transformers"],
+        task="text-generation",
+        instance_type="TextGenerationPipeline",
+        pipeline_model_type=json.loads((model / "config.json").read_bytes())["architectures"][0],
+        source_model_name="",
+        model_binary="model",
+        torch_dtype="torch.float32",
+        components=["tokenizer"],
+        tokenizer_type="AutoTokenizer",
+    )
+    description.add_flavor(
+        "python_function",
+        loader_module="mlflow.transformers",
+        python_version=versions["python"],
+        env={"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+    )
+    description.save(str(folder / "MLmodel"))
+
+
+def _write_environment(folder: Path, versions: dict[str, str]) -> None:
+    # PyPI has no local versions, such as torch's "+cpu".
+    packages = [f"{name}=={versions[name].partition('+')[0]}" for name in ("mlflow", "torch", "transformers")]
+    (folder / "requirements.txt").write_text("".join(f"{package}\n" for package in packages))
+    python = versions["python"]
+    virtualenv = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": packages}],
+    }
+    (folder / "python_env.yaml").write_text(yaml.safe_dump(virtualenv))
+    (folder / "conda.yaml").write_text(yaml.safe_dump(conda))
