@@ -206,14 +206,14 @@ def without_ray(runtime):
         yield
 
 
-def train(recipe, run_dir, *faults, fork=None, began=None, runtime=None):
+def train(recipe, run_dir, *faults, fork=None, began=None, runtime=None, resuming=False):
     """Needs the `prefect` fixture. Returns the runtime."""
     runtime = runtime or Runtime(faults)
     audience = Audience(runtime)
 
     @flow
     def in_process():
-        with claim_folder(recipe, run_dir, audience, fork) as claim, ExitStack() as session:
+        with claim_folder(recipe, run_dir, audience, fork, resuming=resuming) as claim, ExitStack() as session:
             runtime.run = session.enter_context(open_run(claim, audience))
             try:
                 train_to_the_end(runtime.run, session, began or time.monotonic())

@@ -10,17 +10,20 @@ from stepwell.errors import BadInput
 from stepwell.flows.inputs import stage_inputs
 from stepwell.flows.services.prefect_server import prefect_api
 from stepwell.flows.turns import jumping_the_queue
+from stepwell.records.exports import damaged_export
 from stepwell.records.journal import Journal
 
 
 def evaluate(args: Namespace) -> None:
     model, journal = args.model, Journal(Path(args.model).absolute())
-    if journal.header_file.exists():
+    if journal.is_a_run():
         end = journal.ending()
         if not journal.model.is_dir() or not end or end.state != "completed":  # an extended run keeps its old one
             raise BadInput(
                 f"{model} has no final model yet. Make one with `stepwell export {journal.quoted} --step N`."
             )
+        if file := damaged_export(journal):
+            raise BadInput(f"{file} is missing or damaged. `stepwell resume {journal.quoted}` rebuilds it.")
         model = journal.model
     overrides = [f"policy.model_name={model}", "policy.revision=null", *args.overrides]
     overrides += [] if args.k is None else [f"grpo.val_num_generations_per_prompt={args.k}"]

@@ -2,26 +2,22 @@
 
 import pkgutil
 from argparse import Namespace
+from pathlib import Path
 
 from stepwell.cli.noise import library_noise_captured
 from stepwell.cli.progress import TerminalView
 from stepwell.configs.paths import user_path
 from stepwell.errors import BadInput
+from stepwell.flows.claim import open_for_reading
 from stepwell.records.fork import ForkPoint
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 
 
 def export(args: Namespace) -> None:
-    journal = Journal.existing(args.dir)
-    ForkPoint(journal, args.step).check_retained()
-    if args.adapter and not recipe_of(last_start(journal)).policy.lora.enabled:
-        raise BadInput(f"{journal.folder} did not train with policy.lora, so it has no adapter. Leave out --adapter.")
-    name = f"step-{args.step:06d}{'-adapter' * args.adapter}"
-    folder = user_path(args.output or journal.folder / "exports" / name).resolve()
-    if args.output and folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise BadInput(f"{folder} is not empty. Choose another --output.")
     with library_noise_captured() as capture, TerminalView(capture) as view:
+        journal = open_for_reading(args.dir, view)
+        folder = _checked_target(args, journal)
         view.stage(f"Rebuilding the weights after step {args.step}")
         # This command drives nothing, and so is the one that may import torch.
         export_step = pkgutil.resolve_name("stepwell.workers.rebuild:export_step")
@@ -30,3 +26,14 @@ def export(args: Namespace) -> None:
         except OSError as error:
             raise BadInput(f"can't write {folder}: {error.strerror}. Choose another --output.") from None
     print(f"{'Adapter' if args.adapter else 'Model'}: {folder}")
+
+
+def _checked_target(args: Namespace, journal: Journal) -> Path:
+    ForkPoint(journal, args.step).check_retained()
+    if args.adapter and not recipe_of(last_start(journal)).policy.lora.enabled:
+        raise BadInput(f"{journal.folder} did not train with policy.lora, so it has no adapter. Leave out --adapter.")
+    name = f"step-{args.step:06d}{'-adapter' * args.adapter}"
+    folder = user_path(args.output or journal.folder / "exports" / name).resolve()
+    if args.output and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise BadInput(f"{folder} is not empty. Choose another --output.")
+    return folder

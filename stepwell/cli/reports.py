@@ -1,6 +1,7 @@
 """`status`, `metrics` and `rollouts`."""
 
 import json
+import sys
 from argparse import Namespace
 from itertools import groupby
 
@@ -21,7 +22,8 @@ _COLUMNS = {
 
 
 def status(args: Namespace) -> None:
-    report = views.status(Journal.existing(args.dir))
+    report = views.status(journal := Journal.existing(args.dir))
+    _warn_of_damage(journal)
     if args.json:
         print(json.dumps(report))
         return
@@ -41,12 +43,13 @@ def status(args: Namespace) -> None:
 
 
 def metrics(args: Namespace) -> None:
-    lines = views.metrics(Journal.existing(args.dir))
+    lines = views.metrics(journal := Journal.existing(args.dir))
     if args.json:
         for line in lines:
             print(json.dumps(line))
     else:
         print(table(list(_COLUMNS), [[line.get(name) for name in _COLUMNS.values()] for line in lines]))
+    _warn_of_damage(journal)
 
 
 def rollouts(args: Namespace) -> None:
@@ -62,3 +65,9 @@ def rollouts(args: Namespace) -> None:
             print(f"Answer: {one_line(str(replies[0]['answer']), 1000)}")
         columns = ["reward", "advantage", "finish_reason", "completion"]
         print(table(columns, [[reply[name] for name in columns] for reply in replies]), end="\n\n")
+
+
+def _warn_of_damage(journal: Journal) -> None:
+    for file in sorted(journal.left_out):
+        remedy = f"`stepwell resume {journal.quoted}` rebuilds what it can"
+        print(printable(f"warning: {file} is damaged, and is left out. {remedy}."), file=sys.stderr)

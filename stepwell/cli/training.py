@@ -13,21 +13,19 @@ def train(args: Namespace) -> None:
 
 
 def resume(args: Namespace) -> None:
-    from stepwell.cli.watch import run_and_watch
+    from stepwell.cli.watch import open_stored_run, run_and_watch
     from stepwell.records.identity import last_start, recipe_of
-    from stepwell.records.journal import Journal
 
-    journal = Journal.existing(args.dir)
-    run_and_watch(override_recipe(recipe_of(last_start(journal)), args.overrides), journal.folder)
+    journal = open_stored_run(args.dir)
+    run_and_watch(override_recipe(recipe_of(last_start(journal)), args.overrides), journal.folder, resuming=True)
 
 
 def fork(args: Namespace) -> None:
-    from stepwell.cli.watch import run_and_watch
+    from stepwell.cli.watch import open_stored_run, run_and_watch
     from stepwell.records.fork import ForkPoint
     from stepwell.records.identity import last_start, recipe_of
-    from stepwell.records.journal import Journal
 
-    point = ForkPoint(Journal.existing(args.dir), args.step)
+    point = ForkPoint(open_stored_run(args.dir), args.step)
     recipe = override_recipe(recipe_of(last_start(point.journal)), args.overrides)
     point.check_retained()
     run_and_watch(recipe, args.run_dir, point)

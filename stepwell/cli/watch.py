@@ -12,20 +12,29 @@ from stepwell.cli.signals import stopping_on_signals
 from stepwell.cli.text import duration, one_line
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
+from stepwell.flows.claim import open_for_reading
 from stepwell.flows.launch import launch
 from stepwell.records.fork import ForkPoint
 from stepwell.records.journal import Journal
+from stepwell.records.retention import BeyondRepair
 
 
-def run_and_watch(recipe: Recipe, run_dir: str | Path | None, fork: ForkPoint | None = None) -> None:
+def run_and_watch(
+    recipe: Recipe, run_dir: str | Path | None, fork: ForkPoint | None = None, *, resuming: bool = False
+) -> None:
     began = time.monotonic()
     with watching(_how_to_go_on) as view:
-        result = launch(recipe, run_dir, view, fork)
+        result = launch(recipe, run_dir, view, fork, resuming=resuming)
     journal = Journal(result.run_dir)
     if result.model_dir:
         print(_summary(journal, time.monotonic() - began))
     else:
         print(f"Stopped at the time limit, with a checkpoint. {_how_to_go_on(journal)}")
+
+
+def open_stored_run(folder: str) -> Journal:
+    with library_noise_captured() as capture:
+        return open_for_reading(folder, TerminalView(capture, plain=True))
 
 
 @contextmanager
@@ -52,6 +61,8 @@ def watching(
                 if request.is_made or not isinstance(error, Exception):
                     say_stopped()
                     raise SystemExit(request.exit_status) from None
+                if isinstance(error, BeyondRepair):  # it has its own way to go on
+                    raise
                 raise RunFailed(f"{_explain(error, view.journal)}\n{how_to_go_on(view.journal)}".strip()) from None
 
 

@@ -1,13 +1,14 @@
 """A run trains on its own copy of the data, so that a file edited meanwhile can't change it."""
 
 import json
+import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import xxhash
 from pydantic import BaseModel
@@ -68,6 +69,28 @@ def copy_datasets(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
         return {split: copy.info() for split, copy in copies.items()}
 
 
+def describe_copies(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
+    """What `copy_datasets` returned for the files that are in `folder` now. Raises `ValueError` for a broken line."""
+    found: dict[Split, DatasetInfo] = {}
+    datasets = {each.name: each for each in data.datasets}
+    for split in get_args(Split):
+        if split == "train" or (folder / f"{split}.jsonl").exists():
+            with (folder / f"{split}.jsonl").open("rb") as lines, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                copy = _Copy(nowhere)
+                for line in lines:
+                    try:
+                        row = Row(*json.loads(line))
+                        source = getattr(datasets[row.dataset], split) or datasets[row.dataset].train
+                    except (TypeError, KeyError):
+                        raise ValueError(line) from None
+                    if not copy.starts or copy.starts[-1][0] != row.dataset:
+                        copy.starts.append((row.dataset, str(source), copy.rows))
+                    content = line.partition(b",")[2].removesuffix(_ending(row.file, row.dataset) + b"\n")
+                    copy.add(line, b"[%s]" % content)
+            found[split] = copy.info()
+    return found
+
+
 class _Copy:
     """One split, while it is written."""
 
@@ -97,8 +120,7 @@ class _Copy:
 def _check(source: str, split: Split, dataset: inputs.Dataset, section: str) -> Iterator[_Checked]:
     name, found = [dataset.name] if dataset.name else [], False
     for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
-        place = [file] if name else ["", file]
-        ending = b"]" if file == source else b"," + json.dumps(place).encode()[1:]
+        ending = _ending("" if file == source else file, dataset.name)
         shape = None
         for line, columns in records:
             try:
@@ -117,6 +139,11 @@ def _check(source: str, split: Split, dataset: inputs.Dataset, section: str) -> 
             found = True
     if not found:
         raise BadInput(f"{section}.{split}: {source} has no rows.")
+
+
+def _ending(file: str, dataset: str) -> bytes:
+    """What a row's line has after the part that the digest covers."""
+    return b"," + json.dumps([file] if dataset else ["", file]).encode()[1:] if file else b"]"
 
 
 def _check_limits(content: bytes, columns: dict[str, Any], where: str) -> None:

@@ -1,35 +1,38 @@
 """Takes a run folder for this driver: a new one, or one that holds the same run. Others are refused."""
 
-import importlib.metadata
 import itertools
-import platform
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 import yaml
 
 from stepwell.configs.paths import user_path
 from stepwell.configs.recipe import Recipe
-from stepwell.errors import BadInput, StepwellError
+from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.home import runs_folder
-from stepwell.flows.inputs import Staged, stage_inputs
+from stepwell.flows.inputs import Staged, find_model, stage_inputs
 from stepwell.records import files, lock
+from stepwell.records.exports import damaged_export
 from stepwell.records.fork import ForkPoint
-from stepwell.records.identity import differences, recipe_of
-from stepwell.records.journal import Journal, encode_record
+from stepwell.records.identity import differences, last_start, new_start, recipe_of
+from stepwell.records.input_copies import keep_code, keep_starting_model
+from stepwell.records.journal import Journal
+from stepwell.records.moved import refuse_moved_files
 from stepwell.records.plan import last_step
+from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, set_aside_damaged_export
+from stepwell.records.retention import check_can_go_on
 from stepwell.records.schema import Header, Start
 from stepwell.tasks.observer import Observer
-
-_LIBRARIES = ("stepwell", "torch", "transformers", "ray", "prefect", "mlflow")
+from stepwell.workers.user_code import extension_code
 
 
 @dataclass(frozen=True)
 class Claim:
-    """The folder is locked, and untouched until `begin`."""
+    """The folder is locked. Apart from repairs, it is untouched until `begin`."""
 
     staged: Staged
     journal: Journal
@@ -43,14 +46,18 @@ class Claim:
         """Whether this very recipe has already run to its end here."""
         start, end = self.journal.starts.last(), self.journal.ending()
         is_same = start is not None and recipe_of(start).public() == self.staged.recipe.public()
-        return is_same and end is not None and end.state == "completed" and self.journal.model.is_dir()
+        if not (is_same and end and end.state == "completed" and self.journal.model.is_dir()):
+            return False
+        step = self.journal.commits.last_number()
+        has_records = not step or bool(self.journal.commits.whole(step) and self.journal.seals.whole(step))
+        return has_records and step == self.num_steps
 
     def begin(self, observer: Observer) -> None:
         journal, recipe, inputs = self.journal, self.staged.recipe, self.staged.inputs
         journal.remove_partials()
         if before := journal.starts.last():
             for name, digest in inputs.reward_code.items():
-                if before.inputs.reward_code.get(name) != digest:
+                if before.inputs.reward_code and before.inputs.reward_code.get(name) != digest:
                     observer.warn(f"{name} has changed. Batches that are already sealed keep their rewards.")
         else:
             self._create()
@@ -60,18 +67,18 @@ class Claim:
                 files.copy_file(file, copy)
             file.unlink()
         journal.logs.mkdir(exist_ok=True)
-        settings = recipe.public()
-        files.replace(journal.folder / "recipe.yaml", yaml.safe_dump(settings, sort_keys=False).encode())
-        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        versions["python"] = platform.python_version()
-        journal.starts.append(Start(recipe=settings, inputs=inputs, versions=versions))
+        keep_starting_model(journal, Path(inputs.model.folder))
+        keep_code(journal, extension_code(recipe))
+        add_missing_copies(journal)
+        files.replace(journal.recipe_file, yaml.safe_dump(recipe.public(), sort_keys=False).encode())
+        journal.starts.append(new_start(recipe, inputs))
 
     def _create(self) -> None:
+        """`claim_folder` has made sure that whatever is there is an abandoned start."""
         journal, inputs = self.journal, self.staged.inputs
-        for name in ("journal", "batches", "checkpoints"):  # of a fork that was killed while it copied
+        for name in ("batches", "checkpoints", journal.starting_model.name, "journal"):
             files.remove(journal.folder / name)
-        header = Header(run_id=uuid.uuid4().hex, parent=self.fork.parent(inputs) if self.fork else None)
-        files.replace(journal.header_file, encode_record(header))
+        journal.write_header(Header(run_id=uuid.uuid4().hex, parent=self.fork.parent(inputs) if self.fork else None))
         if self.fork:
             self.fork.copy_to(journal, inputs)
 
@@ -85,24 +92,51 @@ def claim_folder(
     *,
     resuming: bool = False,
 ) -> Iterator[Claim]:
-    """Without `run_dir`: an unfinished run of this recipe under ./runs, or else a new folder there."""
+    """Without `run_dir`: an unfinished run of this recipe under ./runs, or else a new folder there.
+
+    A run that is `resuming` takes its own copy of the data. Otherwise the sources are read, and compared with that.
+    """
     with ExitStack() as stack:
-        journal = stack.enter_context(_locked(Path(run_dir))) if run_dir else None
-        earlier = (journal and journal.starts.last()) or (fork and fork.journal.starts.last())
-        staged = stack.enter_context(stage_inputs(recipe, observer, earlier.inputs.model if earlier else None))
+        journal = stack.enter_context(_locked(Path(run_dir), fork, observer)) if run_dir else None
+        earlier = journal if journal and journal.starts.numbers() else fork.journal if fork else None
+        pinned, own_data = None, None
+        if earlier:
+            command = f"fork {earlier.quoted} --step {fork.step}" if fork else f"resume {earlier.quoted}"
+            pinned = (start := last_start(earlier)).inputs
+            refuse_moved_files(recipe, recipe_of(start), earlier, f"stepwell {command}")
+            own_data = earlier.data if _takes_own_data(recipe, start, resuming) else None
+        staged = stack.enter_context(stage_inputs(recipe, observer, pinned, own_data))
         if fork:
             fork.check_fits(recipe, staged.inputs)
-        journal = journal or stack.enter_context(_locked(_default_folder(staged, fork)))
+        journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, observer), fork, observer))
         if reason := _why_another_run(journal, staged, fork):
             raise BadInput(reason)
-        yield Claim(staged, journal, fork)
+        claim = Claim(staged, journal, fork)
+        if journal.starts.numbers():
+            if not claim.is_complete() or damaged_export(journal):
+                check_can_go_on(journal)
+            set_aside_damaged_export(journal, observer.warn)
+        yield claim
+
+
+def open_for_reading(folder: str | Path, observer: Observer) -> Journal:
+    """For a command that starts from a stored run."""
+    journal = Journal.existing(folder)
+    repair_if_idle(journal, find_model, observer.warn)
+    return journal
+
+
+def _takes_own_data(recipe: Recipe, start: Start, resuming: bool) -> bool:
+    """Never if the recipe names other data, or reads it otherwise."""
+    sources = (source for each in recipe.data.datasets for source in (each.train, each.validation) if source)
+    is_gone = any(source.startswith("/") and not (Path(source).exists() or glob(source)) for source in sources)  # noqa: PTH207
+    return (resuming or is_gone) and recipe_of(start).public()["data"] == recipe.public()["data"]
 
 
 def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -> str | None:
     if not (start := journal.starts.last()):
         return None
-    parent = journal.header().parent
-    if fork and (not parent or (parent.run_id, parent.step) != (fork.journal.header().run_id, fork.step)):
+    if fork and not fork.is_parent_of(journal):
         return f"{journal.folder} holds another run than this fork. Choose another --run-dir."
     if not (found := differences(start, staged.recipe, staged.inputs)):
         return None
@@ -116,30 +150,35 @@ def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -
     )
 
 
-def _default_folder(staged: Staged, fork: ForkPoint | None) -> Path:
+def _default_folder(staged: Staged, fork: ForkPoint | None, observer: Observer) -> Path:
     runs, name = runs_folder(), staged.recipe.name
     suffixes = (folder.name.removeprefix(f"{name}-") for folder in runs.glob(f"{name}-*"))
     numbers = sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
     for journal in (Journal(runs / f"{name}-{number}") for number in numbers):
-        with suppress(StepwellError):
-            end = journal.ending()
-            is_open = journal.starts.last() and not (end and end.state == "completed")
-            if is_open and bool(journal.header().parent) == bool(fork) and not _why_another_run(journal, staged, fork):
+        try:
+            if not journal.is_a_run() or ((end := journal.ending()) and end.state == "completed"):
+                continue
+            repair_if_idle(journal, find_model, observer.warn)
+            last_start(journal)
+            if bool(journal.header().parent) == bool(fork) and not _why_another_run(journal, staged, fork):
                 return journal.folder
+        except RunFailed as error:
+            observer.warn(f"{journal.folder} is passed over: {error}")
+        except BadInput:  # of a newer release, or one that never began
+            continue
     candidates = (runs / f"{name}-{number}" for number in itertools.count(max(numbers, default=0) + 1))
     return next(folder for folder in candidates if not folder.exists())
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[Journal]:
+def _locked(folder: Path, fork: ForkPoint | None, observer: Observer) -> Iterator[Journal]:
     journal = Journal(user_path(folder).resolve())
     folder, is_new = journal.folder, not journal.folder.exists()
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if journal.header_file.exists():
-                journal.header()
-            elif any(path.name != lock.LOCK and not path.name.startswith(files.PARTIAL) for path in folder.iterdir()):
+            journal.check_format()
+            if not journal.is_a_run() and not all(map(_is_temporary, folder.iterdir())):
                 raise BadInput(f"{folder} is not empty, and holds no stepwell run. Choose another --run-dir.")
             stack.enter_context(lock.holding(folder / lock.LOCK))
         except lock.Taken:
@@ -150,10 +189,18 @@ def _locked(folder: Path) -> Iterator[Journal]:
         except OSError as error:
             raise BadInput(f"can't use {folder} as a run folder: {error.strerror}. Choose another --run-dir.") from None
         try:
+            repair(journal, find_model, observer.warn)
+            if journal.has_work() and not (fork and fork.was_being_copied_to(journal)):
+                last_start(journal)  # without one the folder would be taken for an abandoned start, and emptied
             yield journal
         finally:
-            if not journal.header_file.exists():  # refused before it began: leave nothing behind
+            if not journal.is_a_run():  # refused before it began: leave nothing behind
                 with suppress(OSError):
                     (folder / lock.LOCK).unlink()
                     if is_new:
                         folder.rmdir()
+
+
+def _is_temporary(path: Path) -> bool:
+    """NFS keeps a deleted file as `.nfs...` for as long as it is open."""
+    return path.name == lock.LOCK or path.name.startswith((files.PARTIAL, ".nfs"))

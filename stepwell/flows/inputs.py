@@ -3,22 +3,23 @@
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stepwell.configs.recipe import Recipe
-from stepwell.environments.datasets import copy_datasets
+from stepwell.environments.datasets import DatasetInfo, copy_datasets, describe_copies
 from stepwell.environments.functions import locate_reward
+from stepwell.environments.sources import Split
 from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.home import home, tracking_server
-from stepwell.records.files import file_digest
+from stepwell.records.files import file_digest, link_or_copy
 from stepwell.records.schema import Inputs, ModelInfo
 from stepwell.records.tracking.registry import fetch_model
 from stepwell.tasks.observer import Observer
+from stepwell.workers.leftovers import scratch_folder
 from stepwell.workers.model_source import resolve_model
 from stepwell.workers.user_code import locate_extension, named_code
 
@@ -58,18 +59,24 @@ def find_model(recipe: Recipe, pinned: ModelInfo | None = None) -> ModelInfo:
 
 
 @contextmanager
-def stage_inputs(recipe: Recipe, observer: Observer, pinned: ModelInfo | None = None) -> Iterator[Staged]:
-    """The quick checks, the cheapest first."""
+def stage_inputs(
+    recipe: Recipe, observer: Observer, pinned: Inputs | None = None, own_data: Path | None = None
+) -> Iterator[Staged]:
+    """The quick checks, the cheapest first.
+
+    `pinned` is what a run began with, and `own_data` its copy of the rows, if those are to be used.
+    """
     for reward in (reward for env in recipe.envs.values() for reward in env.rewards):
         locate_reward(reward.function)
     if recipe.policy.worker_extension_cls:
         locate_extension(recipe.policy.worker_extension_cls)
     sources = [Path(spec.rpartition(":")[0]) for spec in named_code(recipe)]
     reward_code = {file.name: file_digest(file) for file in sources if file.suffix == ".py" and file.is_file()}
-    with tempfile.TemporaryDirectory(prefix="stepwell-data-") as folder:
+    with scratch_folder("stepwell-data-") as folder:
         observer.stage("Reading the data")
         try:
-            data = copy_datasets(recipe.data, Path(folder))
+            kept = _take_own_data(recipe, pinned, own_data, folder, observer) if pinned and own_data else None
+            data = kept or copy_datasets(recipe.data, folder)
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
         observer.stage(f"Fetching {recipe.policy.model_name}")
@@ -77,5 +84,20 @@ def stage_inputs(recipe: Recipe, observer: Observer, pinned: ModelInfo | None = 
         if (recipe.logger.mlflow.promote_to or has_goal) and "validation" not in data:
             key = "grpo.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
             raise BadInput(f"{key} needs validation rows. Name them with data.validation=FILE.")
-        inputs = Inputs(model=find_model(recipe, pinned), data=data, reward_code=reward_code)
-        yield Staged(recipe, inputs, Path(folder))
+        inputs = Inputs(model=find_model(recipe, pinned.model if pinned else None), data=data, reward_code=reward_code)
+        yield Staged(recipe, inputs, folder)
+
+
+def _take_own_data(
+    recipe: Recipe, pinned: Inputs, own_data: Path, folder: Path, observer: Observer
+) -> dict[Split, DatasetInfo] | None:
+    """None if it is damaged."""
+    found = {}
+    with suppress(OSError, ValueError):
+        found = describe_copies(recipe.data, own_data)
+    if any(split not in found or found[split].digest != info.digest for split, info in pinned.data.items()):
+        observer.warn(f"the run's copy of the data in {own_data} is damaged, and is rebuilt from its source.")
+        return None
+    for split in pinned.data:
+        link_or_copy(own_data / f"{split}.jsonl", folder / f"{split}.jsonl")
+    return pinned.data

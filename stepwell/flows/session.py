@@ -14,6 +14,7 @@ from stepwell.dataplane.capacity import check_capacity, node_capacity
 from stepwell.errors import Recoverable, RunFailed
 from stepwell.flows.claim import Claim
 from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.records.exports import exported_sizes
 from stepwell.records.journal import Journal
 from stepwell.records.schema import End, Inputs
 from stepwell.records.views import write_roster
@@ -94,7 +95,9 @@ def _logging_to(file: Path) -> Iterator[None]:
 @contextmanager
 def _recording_the_end(journal: Journal) -> Iterator[None]:
     def record(state: Literal["completed", "failed", "stopped"], message: str = "") -> None:
-        journal.ends.append(End(start=journal.starts.last_number(), state=state, message=redact(message)))
+        exported = exported_sizes(journal) if state == "completed" else {}
+        start = journal.starts.last_number()
+        journal.ends.append(End(start=start, state=state, message=redact(message), exported=exported))
 
     try:
         yield

@@ -30,6 +30,15 @@ class Batch:
     tags: dict[str, list[Any]]
 
 
+class DamagedBatch(RunFailed):
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return f"the sealed batch {self.file} is missing or damaged."
+
+
 class Batches:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "batches"
@@ -56,17 +65,23 @@ class Batches:
             (index,) = next(values)
             groups: list[Columns] = [{name: next(values) for name in names} for names in index["groups"]]
         except (FileNotFoundError, DataLost):
-            raise RunFailed(f"the sealed batch {file} is missing or damaged. Restore it from a backup.") from None
+            raise DamagedBatch(file) from None
         samples = [(group, row) for group, row in index["samples"]]
         return Batch(groups, samples, index["prompt_lengths"], index["reply_lengths"], index["tags"])
 
     def has(self, seal: Seal) -> bool:
         return self.file(seal.step, seal.digest).exists()
 
+    def last_step(self) -> int:
+        return max(self._steps().values(), default=0)
+
     def remove_through(self, step: int) -> None:
-        for file in self.folder.glob("[0-9]*-*.bin"):
-            if int(file.name.partition("-")[0]) <= step:
+        for file, its_step in self._steps().items():
+            if its_step <= step:
                 file.unlink()
+
+    def _steps(self) -> dict[Path, int]:
+        return {file: int(file.name.partition("-")[0]) for file in self.folder.glob("[0-9]*-*.bin")}
 
     def remove_unsealed(self, seal: Seal) -> None:
         """Drops other attempts at the same step."""

@@ -10,6 +10,7 @@ from stepwell.records.batches import Batches
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal, Series
+from stepwell.records.retention import retained_steps
 from stepwell.records.schema import Inputs, Parent
 
 
@@ -45,7 +46,7 @@ class ForkPoint:
             raise BadInput(f"grpo.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
 
     def parent(self, inputs: Inputs) -> Parent:
-        link = self.journal.mlflow_links.last()
+        link = self.journal.mlflow_links.last_whole()
         return Parent(
             run_id=self.journal.header().run_id,
             folder=str(self.journal.folder),
@@ -53,6 +54,15 @@ class ForkPoint:
             cursor=self.journal.cursor_after(self.step) if self._has_same("train", inputs) else 0,
             mlflow_run_id=link.id if link else None,
         )
+
+    def is_parent_of(self, child: Journal) -> bool:
+        parent = child.header().parent
+        return parent is not None and (parent.run_id, parent.step) == (self.journal.header().run_id, self.step)
+
+    def was_being_copied_to(self, child: Journal) -> bool:
+        """Whether all the work there is a copy of this run's, which a fork that was killed had begun to make."""
+        steps = (*child.seals.numbers(), *child.commits.numbers(), *Checkpoints(child.folder).steps())
+        return self.is_parent_of(child) and max([*steps, Batches(child.folder).last_step()]) <= self.step
 
     def copy_to(self, child: Journal, inputs: Inputs) -> None:
         """The child needs nothing of its parent afterwards, and takes none of its later batches."""
@@ -65,9 +75,9 @@ class ForkPoint:
             pairs.append((parent.validations, child.validations))
         for source, target in pairs:
             for step in source.numbers():
-                if step <= self.step:
-                    target.write(step, source[step])
-        for conditions in parent.conditions:
+                if step <= self.step and (record := source.whole(step)):
+                    target.write(step, record)
+        for conditions in parent.conditions.all_whole():
             if self.step and conditions.time <= parent.commits[self.step].time:
                 child.conditions.append(conditions)
         theirs, ours = Batches(parent.folder), Batches(child.folder)
@@ -83,13 +93,3 @@ class ForkPoint:
     def _has_same(self, split: Any, inputs: Inputs) -> bool:
         old, new = last_start(self.journal).inputs.data.get(split), inputs.data.get(split)
         return bool(old and new and old.digest == new.digest)
-
-
-def retained_steps(journal: Journal) -> list[int]:
-    """The steps that a checkpoint, or the starting model, and the sealed batches after it lead to."""
-    checkpoints, batches = set(Checkpoints(journal.folder).steps()), Batches(journal.folder)
-    retained = [0]
-    for step in journal.commits.numbers():
-        if step in checkpoints or (retained[-1] == step - 1 and batches.has(journal.seals[step])):
-            retained.append(step)
-    return retained

@@ -1,13 +1,16 @@
 """What makes two recipes the same run."""
 
+import importlib.metadata
 import json
+import platform
 from pathlib import PurePath
 from typing import Any
 
 import xxhash
 
 from stepwell.configs.recipe import Recipe, flatten
-from stepwell.errors import BadInput
+from stepwell.configs.released import stable_settings
+from stepwell.errors import BadInput, RunFailed
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, Start
 
@@ -43,11 +46,25 @@ OPERATIONAL = (
 )
 _MAY_GROW = ("grpo.max_num_steps", "grpo.max_num_epochs")
 _BY_CONTENT = ("policy.model_name", "data.train", "data.validation")
+_LIBRARIES = ("stepwell", "torch", "transformers", "ray", "prefect", "mlflow")
+
+
+def new_start(recipe: Recipe, inputs: Inputs) -> Start:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return Start(recipe=recipe.public(), inputs=inputs, versions=versions | {"python": platform.python_version()})
 
 
 def last_start(journal: Journal) -> Start:
-    if start := journal.starts.last():
+    if start := journal.starts.last_whole():
         return start
+    if (parent := journal.header().parent) and journal.commits.last_number() <= parent.step:
+        raise BadInput(f"{journal.folder} is a fork that ended before it had begun. Run its `fork` command again.")
+    if journal.has_work():
+        raise RunFailed(
+            f"{journal.starts.file(1)} is missing or damaged, and so are its copy and {journal.recipe_file}. All "
+            f"{journal.commits.last_number()} steps can be saved: restore one of them from a backup, or copy the run's "
+            f"recipe to {journal.recipe_file}, with absolute paths. Then: stepwell resume {journal.quoted}"
+        )
     raise BadInput(f"{journal.folder} ended before it had begun. Run its first command again.")
 
 
@@ -86,7 +103,7 @@ def validation_method(recipe: Recipe, inputs: Inputs) -> str:
 
 def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
     """Files count by content and code by name, so that a project can be moved."""
-    settings = flatten(recipe.public())
+    settings = flatten(stable_settings(recipe))
     identity = {key: value for key, value in settings.items() if not key.startswith(OPERATIONAL + _BY_CONTENT)}
     identity["env.rewards"] = _named(settings["env.rewards"])
     identity["env.tools"] = [PurePath(tool).name for tool in recipe.env.tools]
@@ -104,4 +121,7 @@ def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
 
 
 def _named(rewards: list[dict[str, Any]]) -> list[str]:
-    return [f"{r['weight']} x {PurePath(r['function']).name} {r['args'] or ''}".strip() for r in rewards]
+    def name(function: str, weight: float, args: dict[str, Any], **others: Any) -> str:
+        return f"{weight} x {PurePath(function).name} {args or ''} {others or ''}".strip()
+
+    return [name(**reward) for reward in rewards]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,6 +14,7 @@ import xxhash
 from stepwell.configs.paths import user_path
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records import files
+from stepwell.records.copies import Copies
 from stepwell.records.schema import (
     FORMAT,
     Commit,
@@ -28,6 +31,17 @@ from stepwell.records.schema import (
 
 R = TypeVar("R", bound=Record)
 
+_RECORD_NAME = re.compile(r"run\.json|journal/[a-z]+/\d{6,}\.json")
+
+
+class DamagedRecord(RunFailed):
+    def __init__(self, message: str, file: Path) -> None:
+        super().__init__(message, file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
 
 def encode_record(record: Record) -> bytes:
     body = record.model_dump_json().encode()
@@ -35,17 +49,34 @@ def encode_record(record: Record) -> bytes:
 
 
 def read_record(file: Path, kind: type[R]) -> R:
-    raw = file.read_bytes()
     try:
-        envelope = json.loads(raw)
-        if envelope["format"] > FORMAT:
-            raise BadInput(f"{file} has format {envelope['format']}, from a newer stepwell. Upgrade to open it.")
-        body = raw.rstrip().partition(b'"record":')[2][:-1]
-        if _checksum(body) != envelope["checksum"]:
-            raise ValueError("checksum")
-        return kind.model_validate_json(body)
-    except (ValueError, KeyError, TypeError):
-        raise RunFailed(f"the record {file} is damaged. Restore it from a backup.") from None
+        return _decode(file.read_bytes(), kind, file)
+    except ValueError:
+        raise DamagedRecord(f"the record {file} is damaged.", file) from None
+
+
+def is_record_name(name: str) -> bool:
+    return bool(_RECORD_NAME.fullmatch(name))
+
+
+def is_whole(raw: bytes) -> bool:
+    """By its checksum alone."""
+    head, body = _split(raw)
+    return head.endswith(b'"checksum":"%s",' % _checksum(body).encode())
+
+
+def _decode(raw: bytes, kind: type[R], file: Path) -> R:
+    with suppress(ValueError, KeyError, TypeError):
+        if (number := json.loads(raw)["format"]) > FORMAT:
+            raise BadInput(f"{file} has format {number}, from a newer stepwell. Upgrade to open it.")
+    if not is_whole(raw):
+        raise ValueError("checksum")
+    return kind.model_validate_json(_split(raw)[1])
+
+
+def _split(raw: bytes) -> tuple[bytes, bytes]:
+    head, _, rest = raw.rstrip().partition(b'"record":')
+    return head, rest[:-1]
 
 
 def _checksum(body: bytes) -> str:
@@ -55,8 +86,8 @@ def _checksum(body: bytes) -> str:
 class Series(Generic[R]):
     """Numbered records of one kind, a file each."""
 
-    def __init__(self, folder: Path, kind: type[R]) -> None:
-        self._folder, self._kind = folder, kind
+    def __init__(self, journal: "Journal", name: str, kind: type[R]) -> None:
+        self._journal, self._folder, self._kind = journal, journal.folder / "journal" / name, kind
 
     def file(self, number: int) -> Path:
         return self._folder / f"{number:06d}.json"
@@ -69,16 +100,26 @@ class Series(Generic[R]):
         return self.file(number).exists()
 
     def __getitem__(self, number: int) -> R:
-        try:
-            return read_record(self.file(number), self._kind)
-        except FileNotFoundError:
-            raise RunFailed(f"the record {self.file(number)} is missing. Restore it from a backup.") from None
+        return self._journal.read(self.file(number), self._kind)
 
     def __iter__(self) -> Iterator[R]:
         return (self[number] for number in self.numbers())
 
     def get(self, number: int) -> R | None:
         return self[number] if self.file(number).exists() else None
+
+    def whole(self, number: int) -> R | None:
+        """For a reader that can do without it: a damaged record is read from its copy, or else left out."""
+        try:
+            return self.get(number)
+        except DamagedRecord as error:
+            return self._journal.read_copy(error.file, self._kind)
+
+    def all_whole(self) -> list[R]:
+        return [record for record in map(self.whole, self.numbers()) if record]
+
+    def last_whole(self) -> R | None:
+        return next(filter(None, map(self.whole, reversed(self.numbers()))), None)
 
     def last_number(self) -> int:
         return max(self.numbers(), default=0)
@@ -87,7 +128,8 @@ class Series(Generic[R]):
         return self.get(self.last_number())
 
     def write(self, number: int, record: R) -> None:
-        files.write_once(self.file(number), encode_record(record))
+        files.write_once(self.file(number), raw := encode_record(record))
+        self._journal.copies.add(self.file(number), raw)
 
     def append(self, record: R) -> int:
         number = self.last_number() + 1
@@ -105,24 +147,43 @@ class Journal:
         self.model = folder / "model"
         self.adapter = folder / "adapter"
         self.logs = folder / "logs"
-        root = folder / "journal"
-        self.starts = Series(root / "starts", Start)
-        self.ends = Series(root / "ends", End)
-        self.seals = Series(root / "seals", Seal)
-        self.commits = Series(root / "commits", Commit)
-        self.validations = Series(root / "validations", Validation)
-        self.recoveries = Series(root / "recoveries", Recovery)
-        self.conditions = Series(root / "conditions", Conditions)
-        self.mlflow_links = Series(root / "mlflow", Link)
-        self.prefect_links = Series(root / "prefect", Link)
+        self.recipe_file = folder / "recipe.yaml"
+        self.starting_model = folder / "starting-model"
+        self.code = folder / "code"
+        self.damaged = folder / "damaged"
+        self.copies = Copies(folder)
+        self.starts = Series(self, "starts", Start)
+        self.ends = Series(self, "ends", End)
+        self.seals = Series(self, "seals", Seal)
+        self.commits = Series(self, "commits", Commit)
+        self.validations = Series(self, "validations", Validation)
+        self.recoveries = Series(self, "recoveries", Recovery)
+        self.conditions = Series(self, "conditions", Conditions)
+        self.mlflow_links = Series(self, "mlflow", Link)
+        self.prefect_links = Series(self, "prefect", Link)
+        self.left_out: set[Path] = set()
+        """The damaged records that `Series.whole` found no copy of."""
 
     @classmethod
     def existing(cls, folder: str | Path) -> "Journal":
         journal = cls(user_path(folder).resolve())
-        if not journal.header_file.is_file():
+        if not journal.is_a_run():
             raise BadInput(f"{folder} is not a run folder. Name the one that `stepwell train` printed.")
-        journal.header()
+        journal.check_format()
         return journal
+
+    def is_a_run(self) -> bool:
+        return self.header_file.is_file() or self.copies.file.is_file() or bool(self.starts.numbers())
+
+    def check_format(self) -> None:
+        with suppress(DamagedRecord):
+            self.header()
+
+    def has_work(self) -> bool:
+        """Whether it holds anything that training made."""
+        folders = (self.folder / "batches", self.folder / "checkpoints", self.model)
+        has_files = any(any(folder.glob("[!.]*")) for folder in folders)
+        return has_files or any(series.numbers() for series in (self.seals, self.commits, self.validations))
 
     @property
     def quoted(self) -> str:
@@ -130,7 +191,33 @@ class Journal:
         return shlex.quote(str(self.folder))
 
     def header(self) -> Header:
-        return read_record(self.header_file, Header)
+        return self.read(self.header_file, Header)
+
+    def write_header(self, header: Header) -> None:
+        files.replace(self.header_file, raw := encode_record(header))
+        self.copies.add(self.header_file, raw)
+
+    def read(self, file: Path, kind: type[R]) -> R:
+        try:
+            return read_record(file, kind)
+        except (FileNotFoundError, DamagedRecord):
+            raise DamagedRecord(
+                f"the record {file} is {'damaged' if file.exists() else 'missing'}. "
+                f"`stepwell resume {self.quoted}` rebuilds it, or says which steps can be saved.",
+                file,
+            ) from None
+
+    def read_copy(self, file: Path, kind: type[R]) -> R | None:
+        wanted = file.relative_to(self.folder).as_posix()
+        if found := [raw for name, raw in self.copies if name == wanted and is_whole(raw)]:
+            return _decode(found[-1], kind, file)
+        self.left_out.add(file)
+        return None
+
+    def record_files(self) -> dict[str, Path]:
+        """By their paths in the run folder."""
+        found = (*self.folder.glob(self.header_file.name), *sorted(self.folder.glob("journal/*/*.json")))
+        return {name: file for file in found if is_record_name(name := file.relative_to(self.folder).as_posix())}
 
     def cursor_after(self, step: int) -> int:
         """How many prompts the first `step` batches used."""
@@ -140,7 +227,7 @@ class Journal:
         return self.seals[step].cursor if step else 0
 
     def metrics_of(self, step: int) -> dict[str, float]:
-        records = (self.commits.get(step), self.validations.get(step))
+        records = (self.commits.whole(step), self.validations.whole(step))
         return {name: value for record in records if record for name, value in record.metrics.items()}
 
     def before_and_after(self) -> tuple[Validation, Validation] | None:
@@ -150,12 +237,12 @@ class Journal:
 
     def inexact(self) -> str | None:
         """Why the weights may differ from an unbroken run's, if they may."""
-        return next((record.inexact for record in self.conditions if record.inexact), None)
+        return next((record.inexact for record in self.conditions.all_whole() if record.inexact), None)
 
     def ending(self) -> End | None:
         """How the newest driver ended."""
-        end = self.ends.last()
-        return end if end and end.start == self.starts.last_number() else None
+        end = self.ends.last_whole()
+        return end if end and end.start >= self.starts.last_number() else None
 
     def remove_partials(self) -> None:
         """Clears what a crash left half-written."""

@@ -71,6 +71,8 @@ class End(Record, frozen=True):
     start: int
     state: Literal["completed", "failed", "stopped"]
     message: str = ""
+    exported: dict[str, int] = {}
+    """For a completed run, the size of each file of its model, by its path in the run folder."""
 
 
 class Shown(BaseModel, frozen=True):

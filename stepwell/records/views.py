@@ -1,6 +1,7 @@
 """What `status`, `metrics` and `rollouts` report. All of it is read from the run folder, live or not."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from stepwell.dataplane.client import sample_of
 from stepwell.errors import BadInput
 from stepwell.records import files, lock
 from stepwell.records.batches import Batches
-from stepwell.records.journal import Journal, encode_record, read_record
+from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
 from stepwell.records.schema import Record
 
 _ROSTER = "workers.json"
@@ -60,10 +61,11 @@ def write_roster(journal: Journal, workers: list[WorkerInfo]) -> None:
 
 def status(journal: Journal) -> dict[str, Any]:
     running = lock.is_held(journal.folder / lock.LOCK)
-    end, commit, inexact = journal.ending(), journal.commits.last(), journal.inexact()
-    roster = journal.folder / _ROSTER
-    workers = read_record(roster, Roster).workers if running and roster.exists() else []
-    mlflow, prefect = journal.mlflow_links.last(), journal.prefect_links.last()
+    end, commit, inexact = journal.ending(), journal.commits.last_whole(), journal.inexact()
+    workers = []
+    with suppress(FileNotFoundError, DamagedRecord):
+        workers = read_record(journal.folder / _ROSTER, Roster).workers if running else []
+    mlflow, prefect = journal.mlflow_links.last_whole(), journal.prefect_links.last_whole()
     state, message = (
         (end.state, end.message) if end else ("failed", "its driver was killed, or could not write how it ended")
     )
@@ -75,7 +77,7 @@ def status(journal: Journal) -> dict[str, Any]:
         "exact": inexact is None,
         "inexact_because": inexact,
         "workers": [worker.model_dump() for worker in workers],
-        "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries],
+        "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries.all_whole()],
         "mlflow": {"tracking_uri": mlflow and mlflow.address, "run_id": mlflow and mlflow.id},
         "prefect": {"flow_run_id": prefect and prefect.id},
     }
@@ -87,7 +89,7 @@ def metrics(journal: Journal) -> Iterator[dict[str, Any]]:
 
 
 def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
-    seal, batches = journal.seals.get(step), Batches(journal.folder)
+    seal, batches = journal.seals.whole(step) or journal.seals.get(step), Batches(journal.folder)
     if seal is None:
         last = journal.seals.last_number()
         held = f"Choose a step from 1 to {last}." if last else "It has none yet."

@@ -3,9 +3,9 @@
 import time
 
 from stepwell.dataplane.weights import Version
-from stepwell.errors import RunFailed
-from stepwell.records.batches import Batches
+from stepwell.records.batches import DamagedBatch
 from stepwell.records.checkpoints import DamagedCheckpoint
+from stepwell.records.retention import beyond_repair
 from stepwell.records.views import write_roster
 from stepwell.tasks.commit import release
 from stepwell.tasks.phase import phase
@@ -77,12 +77,10 @@ def _replay(run: Run, step: int, committed: int) -> Version:
     """Reads only the journal: the sealed batch, and the settings that it was trained with."""
     run.audience.stage(f"Replaying step {step} of {committed} from the journal")
     seal, commit = run.journal.seals[step], run.journal.commits[step]
-    if not Batches(run.journal.folder).has(seal):
-        raise RunFailed(
-            f"can't rebuild step {committed}: no whole checkpoint is newer than step {step - 1}, and the "
-            f"sealed batch of step {step} is gone. Restore one of them in {run.journal.folder} from a backup."
-        )
-    batch = run.fleet.call_one("scorer", "refill", seal, run.fresh_name("replay"))
+    try:
+        batch = run.fleet.call_one("scorer", "refill", seal, run.fresh_name("replay"))
+    except DamagedBatch as error:
+        raise beyond_repair(run.journal, error.file, step) from None
     receipt: Receipt = run.fleet.call("trainer", "update", step, batch, seal.digest, commit.settings)
     release(run)
     if receipt.version.fingerprint != commit.fingerprint and not run.journal.inexact():

@@ -30,7 +30,7 @@ def warn_if_unwell(run: Run, commit: Commit) -> None:
         warn_now_and_then(run, "mismatch", f"{text} {remedy}; {cause} narrows it.")
     for name, (limit, text) in _STREAKS.items():
         steps = range(commit.step, commit.step - STREAK, -1)
-        if commit.step >= STREAK and all(run.journal.commits[n].metrics.get(name, 0) >= limit for n in steps):
+        if commit.step >= STREAK and all(run.journal.metrics_of(n).get(name, 0) >= limit for n in steps):
             warn_now_and_then(run, name, f"for {STREAK} steps, {text}")
     if timed_out := commit.metrics.get("train/timeout_rate"):
         text = f"{timed_out:.0%} of the replies are unscorable, because a reward took longer than env.timeout_s."

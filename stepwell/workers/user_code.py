@@ -29,21 +29,30 @@ def locate_extension(spec: str) -> tuple[str, str, str | None]:
 
 
 def gather_code(recipe: Recipe) -> dict[str, bytes]:
-    """The Python files beside each named one, and the packages there."""
-    files: set[Path] = set()
-    for spec in named_code(recipe):
-        place, _, name = spec.rpartition(":")
-        if place.startswith("/"):
-            folder = Path(place).parent if place.endswith(".py") else Path(place)
-            packages = {file.parent for file in folder.glob("*/__init__.py")} | {folder / name.partition(".")[0]}
-            files.update(folder.glob("*.py"), *(package.rglob("*.py") for package in packages))
-    code = {str(file): file.read_bytes() for file in files if file.is_file()}
+    code = _files_around(named_code(recipe))
     if sum(map(len, code.values())) > MAX_BYTES:
         raise BadInput(
             f"the Python files around {min(code, key=len)} are too many to send to the cluster "
             f"(over {MAX_BYTES >> 20} MiB). Move the ones that the recipe names into a folder of their own."
         )
     return code
+
+
+def extension_code(recipe: Recipe) -> dict[str, bytes]:
+    """What it takes to build the trainer."""
+    return _files_around([recipe.policy.worker_extension_cls or ""])
+
+
+def _files_around(specs: list[str]) -> dict[str, bytes]:
+    """The Python files beside each named one, and the packages there."""
+    files: set[Path] = set()
+    for spec in specs:
+        place, _, name = spec.rpartition(":")
+        if place.startswith("/"):
+            folder = Path(place).parent if place.endswith(".py") else Path(place)
+            packages = {file.parent for file in folder.glob("*/__init__.py")} | {folder / name.partition(".")[0]}
+            files.update(folder.glob("*.py"), *(package.rglob("*.py") for package in packages))
+    return {str(file): file.read_bytes() for file in files if file.is_file()}
 
 
 def with_code_at_hand(recipe: Recipe, code: Mapping[str, bytes]) -> Recipe:

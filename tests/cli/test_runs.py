@@ -175,16 +175,24 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
     assert tasks and not [task.name for task in tasks if task.state and task.state.is_running()]
 
 
-@pytest.mark.extended
-def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken):
+@pytest.mark.parametrize("victim", ["gcs_server", pytest.param("raylet", marks=pytest.mark.extended)])
+def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken, victim):
+    """With its keeper killed first, and on a file system whose locks are those of NFS."""
+    paced.env["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).parents[1] / "nfs"), os.environ.get("PYTHONPATH", "")]
+    )
     driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "grpo.max_num_steps=99")
     paced.wait_for_step(12, driver)
     assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
-    processes = descendants(driver)
-    next(process for process in still_running(processes) if process.name() == "raylet").kill()
+    assert "is in use" in paced.cli("resume", "run", expect=2)
+    processes = still_running(descendants(driver))
+    (keeper,) = [process for process in processes if "stepwell.workers.keeper" in process.cmdline()]
+    keeper.kill()
+    next(process for process in processes if process.name() == victim).kill()
     output = driver.communicate()[0]
-    assert driver.returncode == 1 and "stepwell resume" in output, output
-    assert still_running(processes) == []
+    assert driver.returncode == 1 and f"To go on: stepwell resume {paced.run_dir}" in output, output
+    assert re.search(r"error: .*Ray cluster", output) and "Ray cluster" in paced.status()["message"]
+    wait_until(lambda: not still_running(processes))
 
 
 SCRIPT = """

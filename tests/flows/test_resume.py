@@ -143,7 +143,7 @@ def test_a_damaged_sealed_batch_stops_the_replay(project):
     train(project.recipe(), project.run_dir, Fault("journal.commits", 1, "after", victim="driver"))
     (file,) = (project.run_dir / "batches").iterdir()
     file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(RunFailed, match=f"{file.name} is missing or damaged"):
+    with pytest.raises(RunFailed, match=f"{file.name} is missing or damaged.* can be saved is 0"):
         train(project.recipe(), project.run_dir)
 
 

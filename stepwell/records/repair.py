@@ -1,0 +1,163 @@
+"""Mends a run folder whose files were damaged or deleted from outside. It deletes nothing."""
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stepwell.configs.recipe import Recipe
+from stepwell.environments.datasets import describe_copies
+from stepwell.errors import RunFailed
+from stepwell.records import files, lock
+from stepwell.records.batches import Batches, DamagedBatch
+from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.exports import damaged_export
+from stepwell.records.identity import new_start
+from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, is_record_name, is_whole
+from stepwell.records.schema import Conditions, Header, Inputs, ModelInfo
+
+FindModel = Callable[[Recipe, ModelInfo | None], ModelInfo]
+
+
+@dataclass(frozen=True)
+class _Fix:
+    report: str
+    apply: Callable[[], object]
+
+
+def repair(journal: Journal, find_model: FindModel, warn: Callable[[str], None]) -> None:
+    """For the holder of the folder's lock."""
+    for fix in _fixes(journal, find_model):
+        fix.apply()
+        warn(fix.report)
+
+
+def repair_if_idle(journal: Journal, find_model: FindModel, warn: Callable[[str], None]) -> None:
+    """For a command that only reads the run. It leaves alone one that is whole, live or not ours to write."""
+    if not lock.is_held(journal.folder / lock.LOCK) and next(_fixes(journal, find_model), None):
+        with suppress(lock.Taken, OSError), lock.holding(journal.folder / lock.LOCK):
+            repair(journal, find_model, warn)
+
+
+def set_aside_damaged_export(journal: Journal, warn: Callable[[str], None]) -> None:
+    """The run then counts as unfinished, and exports again."""
+    if (end := journal.ending()) and end.state == "completed" and (file := damaged_export(journal)):
+        problem = _problem(file)
+        for folder in (journal.model, journal.adapter):
+            if folder.exists():
+                _set_aside(journal, folder)
+        warn(f"{problem}, so the model is rebuilt. What was left of it is in {journal.damaged}.")
+
+
+def add_missing_copies(journal: Journal) -> None:
+    """Of records from before a crash, or from a release that kept no copies."""
+    copied = {name for name, raw in journal.copies if is_whole(raw)}
+    for name, file in journal.record_files().items():
+        if name not in copied and is_whole(raw := file.read_bytes()):
+            journal.copies.add(file, raw)
+
+
+def _fixes(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
+    """Each one assumes that those before it have been applied."""
+    journal.check_format()
+    yield from _restore_from_copies(journal)
+    for series in (journal.ends, journal.validations, journal.recoveries, journal.mlflow_links, journal.prefect_links):
+        for file in _damaged(series):
+            report = f"{file} was damaged, and has no copy. The run goes on without it, and writes what it needs anew."
+            yield _Fix(report, partial(_set_aside, journal, file))
+    for file in _damaged(journal.conditions):
+        report = f"{file} was damaged, and has no copy. It is written anew, but the run no longer counts as exact."
+        yield _Fix(report, partial(_forget_conditions, journal, file))
+    yield from _rebuild_header(journal)
+    yield from _rebuild_start(journal, find_model)
+    yield from _take_back_unfinished_steps(journal)
+
+
+def _restore_from_copies(journal: Journal) -> Iterator[_Fix]:
+    whole = {name for name, file in journal.record_files().items() if is_whole(file.read_bytes())}
+    wanted = {name: raw for name, raw in journal.copies if name not in whole and is_record_name(name) and is_whole(raw)}
+    for name, raw in wanted.items():
+        file = journal.folder / name
+        yield _Fix(f"{_problem(file)}, and has been rebuilt from its copy.", partial(files.replace, file, raw))
+
+
+def _forget_conditions(journal: Journal, file: Path) -> None:
+    number = journal.conditions.last_number() + 1
+    journal.conditions.write(number, Conditions(facts={}, inexact="the record of its earlier conditions was lost"))
+    _set_aside(journal, file)
+
+
+def _rebuild_header(journal: Journal) -> Iterator[_Fix]:
+    """A fork's can't be, since nothing else says where it goes on in the data. Its first steps predate its start."""
+    start, commit = journal.starts.whole(1), journal.commits.whole(1)
+    with suppress(DamagedRecord):
+        journal.header()
+        return
+    if start and not (commit and commit.time < start.time):
+        header = Header(run_id=uuid.uuid4().hex, time=start.time)
+        report = f"{_problem(journal.header_file)}, and has been rebuilt. The run has a new id."
+        yield _Fix(report, partial(journal.write_header, header))
+    elif journal.is_a_run():
+        raise RunFailed(
+            f"{journal.header_file} is missing, damaged or not stepwell's, and can't be rebuilt. "
+            f"If {journal.folder} is a run, restore that file from a backup, and no step is lost."
+        )
+
+
+def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
+    """`recipe.yaml` is written just before each start, with the same settings."""
+    end, starts = journal.ends.last(), journal.starts
+    number = max(starts.last_number(), end.start if end else 1)
+    if starts.whole(number) or not (starts.numbers() or journal.has_work()):
+        return
+    earlier = starts.last_whole()
+    try:
+        recipe = Recipe.model_validate(yaml.safe_load(journal.recipe_file.read_bytes()))
+        data = describe_copies(recipe.data, journal.data)
+    except (OSError, ValueError, yaml.YAMLError):
+        return
+
+    def write() -> None:
+        inputs = Inputs(model=find_model(recipe, earlier.inputs.model if earlier else None), data=data, reward_code={})
+        files.replace(starts.file(number), encode_record(new_start(recipe, inputs)))
+
+    report = f"{_problem(starts.file(number))}, and has been rebuilt from {journal.recipe_file.name}."
+    yield _Fix(report + ("" if earlier else f" {recipe.policy.model_name} is taken to be unchanged."), write)
+
+
+def _take_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
+    """What nothing builds on yet can simply be done again."""
+    commits, batches = journal.commits, Batches(journal.folder)
+    last, saved = commits.last_number(), max(Checkpoints(journal.folder).steps(), default=0)
+    if last > saved and not commits.whole(last):
+        report = f"{commits.file(last)} was damaged. Step {last} is trained again, on the same batch."
+        yield _Fix(report, partial(_set_aside, journal, commits.file(last)))
+    finished = max(commits.last_number(), saved)
+    for step in journal.seals.numbers():
+        if step > finished:
+            try:
+                batches.read(journal.seals[step])
+            except (DamagedRecord, DamagedBatch) as error:
+                report = f"{_problem(error.file)}. Step {step} had not trained on it, so its batch is generated again."
+                yield _Fix(report, partial(_set_aside, journal, journal.seals.file(step)))
+
+
+def _damaged(series: Series[Any]) -> list[Path]:
+    return [series.file(number) for number in series.numbers() if not is_whole(series.file(number).read_bytes())]
+
+
+def _problem(file: Path) -> str:
+    return f"{file} was {'damaged' if file.exists() else 'missing'}"
+
+
+def _set_aside(journal: Journal, path: Path) -> None:
+    name = "-".join(path.relative_to(journal.folder).parts)
+    journal.damaged.mkdir(exist_ok=True)
+    places = (journal.damaged / f"{count}-{name}" for count in itertools.count(1))
+    path.rename(next(place for place in places if not place.exists()))

@@ -1,0 +1,54 @@
+"""Which steps a run folder can rebuild, and what to tell the user about the others."""
+
+from pathlib import Path
+
+from stepwell.errors import RunFailed
+from stepwell.records.batches import Batches
+from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.journal import Journal
+
+
+class BeyondRepair(RunFailed):
+    """The run can't go on in its own folder."""
+
+
+def retained_steps(journal: Journal) -> list[int]:
+    """The steps that a checkpoint, or the starting model, and the sealed batches after it lead to."""
+    checkpoints, batches = set(Checkpoints(journal.folder).steps()), Batches(journal.folder)
+    retained = [0]
+    for step in journal.commits.numbers():
+        if (step in checkpoints or retained[-1] == step - 1) and journal.commits.whole(step):
+            seal = journal.seals.whole(step)
+            retained += [step] if seal and (step in checkpoints or batches.has(seal)) else []
+    return retained
+
+
+def check_can_go_on(journal: Journal) -> None:
+    """Refuses a run that has got further than its files can rebuild. Going on would overwrite what is left."""
+    # In async mode, batch n + 2 can be on disk before commit n + 1.
+    batches, checkpoints = Batches(journal.folder), Checkpoints(journal.folder).steps()
+    reached = max(journal.commits.last_number(), batches.last_step() - 2, *checkpoints)
+    if (last := retained_steps(journal)[-1]) == reached:
+        return
+    first = max([last + 1, *checkpoints])  # the way to `reached` begins here
+    for step in range(first, reached + 1):
+        if not (seal := journal.seals.whole(step)):
+            raise beyond_repair(journal, journal.seals.file(step), step)
+        if not journal.commits.whole(step):
+            raise beyond_repair(journal, journal.commits.file(step), step)
+        if step not in checkpoints and not batches.has(seal):
+            raise beyond_repair(journal, batches.file(step, seal.digest), step)
+
+
+def beyond_repair(journal: Journal, file: Path, step: int) -> BeyondRepair:
+    """For a `file` that `step` can't be rebuilt without."""
+    problem = f"{file} is missing or damaged, and step {step} can't be rebuilt without it."
+    if saved := max(each for each in retained_steps(journal) if each < step):
+        return BeyondRepair(
+            f"{problem} The last step that can be saved is {saved}. To go on from there in a new folder:\n"
+            f"  stepwell fork {journal.quoted} --step {saved}"
+        )
+    return BeyondRepair(
+        f"{problem} The last step that can be saved is 0. Restore the file from a backup, or train again in a new "
+        f"folder:\n  stepwell fork {journal.quoted} --step 0"
+    )
