@@ -31,7 +31,6 @@ def project(project, prefect_server):
     return project
 
 
-@pytest.mark.extended
 def test_a_sweep_outlasts_a_failed_run_goes_on_and_ranks_its_runs(project, prefect):
     project.write("other.py", "def score(completion): return undefined")
     words = ["sweep", "recipe.yaml", "env.rewards=[other.py:score],[rewards.py:score]", "grpo.max_num_steps=1"]
@@ -87,7 +86,6 @@ def test_the_nightly_example_is_a_valid_recipe():
     assert (recipe.policy.model_name, recipe.schedule.cron) == (f"models:/{recipe.name}@champion", "0 2 * * *")
 
 
-@pytest.mark.extended
 def test_the_work_pool_example_trains_on_a_prefect_worker(project, prefect):
     template = ProcessWorker.get_default_base_job_template()
     prefect.create_work_pool(WorkPoolCreate(name="gpus", type="process", base_job_template=template))
