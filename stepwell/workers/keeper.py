@@ -113,7 +113,7 @@ def _keep(grace_s: float, command: list[str]) -> None:
 def _main(grace_s: str, lease: str, *command: str) -> None:
     with lock.holding(Path(lease), shared=True):
         _keep(float(grace_s), list(command))
-    if not lock.is_held(Path(lease), shared=True):  # the owner is dead
+    if Lease(Path(lease)).is_abandoned():
         Lease(Path(lease)).remove()
 
 

@@ -23,12 +23,19 @@ from stepwell.records import lock
 @dataclass(frozen=True)
 class Lease:
     file: Path
-    """It holds a line with the scratch folder, which may be empty."""
+    """Its name ends with the owner's process id. It holds a line with the scratch folder, which may be empty."""
 
     @property
     def marker(self) -> str:
         """The environment variable of the lease's processes."""
         return f"STEPWELL_LEASE_{self.file.name}"
+
+    def is_abandoned(self) -> bool:
+        """By two signs, since either can mislead: ids differ between containers, and locks between mounts."""
+        with suppress(psutil.NoSuchProcess, ValueError):
+            if psutil.Process(int(self.file.name.rpartition("_")[2])).status() != psutil.STATUS_ZOMBIE:
+                return False
+        return not lock.is_held(self.file, shared=True)
 
     def end_processes(self) -> int:
         """Returns how many there were."""
@@ -63,11 +70,10 @@ class Lease:
 def leased(scratch: Path | None = None) -> Iterator[Lease]:
     """Removes `scratch` at the end. If this process is killed, the next command does."""
     clear_leftovers()
-    lease = Lease(_leases() / uuid.uuid4().hex)
-    with lease.file.open("xb") as stream, lock.holding(lease.file, shared=True):
+    lease = Lease(_leases() / f"{uuid.uuid4().hex}_{os.getpid()}")
+    lease.file.write_bytes(os.fsencode(scratch or "") + b"\n")
+    with lock.holding(lease.file, shared=True):
         try:
-            stream.write(os.fsencode(scratch or "") + b"\n")
-            stream.flush()
             yield lease
         finally:
             lease.remove()
@@ -85,9 +91,8 @@ def clear_leftovers() -> int:
     ended = 0
     for lease in map(Lease, _leases().iterdir()):
         with suppress(lock.Taken, FileNotFoundError):
-            # An empty one is just being taken. A run that a dead command started must not end itself.
-            is_candidate = lease.file.stat().st_size and lease.marker not in os.environ
-            if is_candidate and not lock.is_held(lease.file, shared=True):
+            # A run that a dead command started must not end itself.
+            if lease.marker not in os.environ and lease.is_abandoned():
                 with lock.holding(lease.file):
                     ended += lease.end_processes()
                     lease.remove()

@@ -178,9 +178,7 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
 @pytest.mark.parametrize("victim", ["gcs_server", pytest.param("raylet", marks=pytest.mark.extended)])
 def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken, victim):
     """With its keeper killed first, and on a file system whose locks are those of NFS."""
-    paced.env["PYTHONPATH"] = os.pathsep.join(
-        [str(Path(__file__).parents[1] / "nfs"), os.environ.get("PYTHONPATH", "")]
-    )
+    paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
     driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "grpo.max_num_steps=99")
     paced.wait_for_step(12, driver)
     assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
