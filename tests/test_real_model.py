@@ -10,14 +10,17 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def project(project, prefect_server):
+    """With an empty model cache, as a new user has."""
     project.use(prefect_server)
-    project.env["OMP_NUM_THREADS"] = ""
+    project.env |= {"OMP_NUM_THREADS": "", "HF_HOME": str(project.folder / "hf")}
+    project.env["HF_HUB_CACHE"] = str(project.folder / "hf/hub")  # in case the developer has set it
     return project
 
 
 def test_the_quick_start_moves_its_model_which_answers_the_same_under_plain_transformers(project):
     """benchmarks/quickstart.py takes it all the way."""
     project.cli("train", "quickstart", "grpo.max_num_steps=4", "grpo.max_val_samples=8", "--run-dir", "run")
+    assert len(list(project.folder.glob("hf/hub/*/snapshots/*/model.safetensors"))) == 1
     before, after = project.journal.validations
     assert before.metrics["validation/accuracy"] <= 0.2
     assert after.metrics["validation/reward"] > before.metrics["validation/reward"]
