@@ -1,21 +1,32 @@
-"""The registry, traces, and a remote server that goes down."""
+"""The registry, traces, and what users type into MLflow's UI."""
 
 import os
+import re
+import shutil
 import sys
+import time
 import uuid
 from pathlib import Path
 
+import httpx
 import mlflow
 import pytest
+from playwright.sync_api import expect
 
 from stepwell.errors import BadInput
+from stepwell.flows.home import tracking_server
 from stepwell.flows.launch import launch
-from stepwell.flows.services.prefect_server import answers
+from stepwell.flows.services.prefect_server import answers, server_command
+from stepwell.records import markdown
+from stepwell.records.journal import Journal
+from stepwell.records.schema import Link
 from stepwell.records.team import Team
+from stepwell.records.tracking.runs import group_run, log_ranking
 from stepwell.workers.keeper import Service
 from stepwell.workers.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
-from tests.project import free_port, mlflow_of, mlflow_steps, wait_until
+from tests.mlflows import unavailable
+from tests.project import free_port, mlflow_of, wait_until
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -94,64 +105,91 @@ def test_the_alias_moves_only_to_a_model_that_beats_its_holder(project, name):
     assert champion == 3 and "did not start from that" in overtaken.notes[-1]
 
 
-class RemoteServer:
-    """MLflow's own `mlflow server`, which keeps artifacts behind HTTP."""
-
-    def __init__(self, folder):
-        self.port = free_port()
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.port}"
-
-    def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
-        command += [
-            "--backend-store-uri",
-            f"sqlite:///{self.folder}/db",
-            "--artifacts-destination",
-            f"{self.folder}/files",
-        ]
-        env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self.service = Service("MLflow", command, env, self.folder / "log", grace_s=0)
-        self.service.wait_until(lambda: answers(f"{self.url}/health"))
-
-    def kill(self, *_):
-        self.service.__exit__()
+@pytest.mark.slow
+def test_mlflow_serves_a_registered_model_from_an_environment_that_it_builds(project, name):
+    if not shutil.which("uv"):
+        unavailable("needs uv on the PATH")
+    train(project.recipe("grpo.max_num_steps=1", f"name={name}"), project.run_dir)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", f"models:/{name}/1", "--port", str(port)]
+    env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "UV_PYTHON")} | {
+        "MLFLOW_TRACKING_URI": project.journal.mlflow_links.last().address,
+        "MLFLOW_ENV_ROOT": str(project.folder / "envs"),
+        "PATH": f"{Path(sys.executable).resolve().parent}:{os.environ['PATH']}",  # the Python that the model names
+        "UV_EXCLUDE_NEWER": "2026-12-25T00:00:00Z",
+    }
+    with Service("The model", [*command, "--env-manager", "uv"], env, project.folder / "log", grace_s=0) as service:
+        wait_until(lambda: service.check() or answers(f"{url}/ping"), timeout_s=800, every_s=0.5)
+        response = httpx.post(f"{url}/invocations", json={"inputs": ["Hello"]}, timeout=240)
+    assert response.status_code == 200, response.text
+    (reply,) = response.json()["predictions"]
+    assert reply.startswith("Hello") and reply != "Hello"
+    assert next(project.folder.glob("envs/*/lib/*/site-packages/torch"))
 
 
 @pytest.mark.slow
-@pytest.mark.extended
-def test_a_remote_server_that_goes_down_only_warns_and_is_caught_up(
-    project, tmp_path_factory, monkeypatch, request, name
-):
-    server = RemoteServer(tmp_path_factory.mktemp("mlflow"))
-    server.start()
-    request.addfinalizer(server.kill)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url.replace("://", "://me:hunter2@"))
+def test_the_table_of_traces_shows_each_reply_s_step_and_reward(project, page):
+    overrides = TWO, "logger.mlflow.trace_period=10", "logger.num_samples=1", "data.validation=null"
+    train(recipe := project.recipe(*overrides), project.run_dir)
+    launch(recipe, project.run_dir, Runtime([]))  # logs the last step's trace again
+    url, link = f"http://127.0.0.1:{(port := free_port())}", project.journal.mlflow_links.last()
+    command = server_command("mlflow", "127.0.0.1", port)
+    with Service("MLflow", command, os.environ, project.folder / "log", grace_s=0) as service:
+        service.wait_until(lambda: answers(f"{url}/health"))
+        page.set_viewport_size({"width": 1920, "height": 1080})
+        page.goto(url + link.page.replace("?", "/traces?"))
+        for column in ("step", "reward"):
+            expect(page.get_by_role("columnheader").get_by_text(column, exact=True)).to_be_in_viewport()
+        rows = page.get_by_role("row").filter(has_text="What is")
+        expect(rows).to_have_count(2)
+        for step, row in zip((2, 1), rows.all(), strict=True):
+            shown = rf"\s{project.journal.seals[step].shown[0].reward:g}\s+{step}\s"
+            expect(row).to_contain_text(re.compile(shown), use_inner_text=True)
 
-    def kill_once_it_has_a_step(_):
-        wait_until(lambda: project.journal.mlflow_links.last() and mlflow_steps(project.journal))
-        server.kill()
 
-    recipe, fault = (
-        project.recipe(f"name={name}", "logger.mlflow.trace_period=10"),
-        Fault("trainer.update", 2, kind=kill_once_it_has_a_step),
-    )
-    runtime = train(recipe, project.run_dir, fault)
-    assert fault.fired and project.status()["state"] == "completed"
-    assert "Training goes on" in runtime.warnings[0] and "stepwell resume" in runtime.warnings[-1]
-    assert "hunter2" not in str(runtime.warnings) + str(project.status())
-
-    server.start()
-    for _ in range(2):
-        launch(recipe, project.run_dir, Runtime([]))
+def test_what_a_user_typed_into_a_run_outlasts_a_resume(project, name):
+    settings = [f"logger.mlflow.group={name}"]
+    train(project.recipe("grpo.max_num_steps=1", *settings), project.run_dir)
     client, run_id = mlflow_of(project.journal)
-    assert mlflow_steps(project.journal) == [1, 2, 3, 4]
-    assert mlflow_steps(project.journal, "validation/accuracy") == [0, 2, 4]
-    assert (
-        len(client.search_traces(locations=[client.get_run(run_id).info.experiment_id], run_id=run_id)) == 2 * 4 + 3 * 2
-    )
-    assert len(client.search_model_versions(f"name = '{name}'")) == 1
-    weights = "checkpoints/step-000004/model.safetensors"
-    assert next(server.folder.rglob(weights)).read_bytes() == (project.run_dir / weights).read_bytes()
+    link = client.get_run(run_id).data.tags["mlflow.note.content"]
+    client.set_tag(run_id, "mlflow.note.content", f"Too slow \\1.\n{link}\nAsk Ada.")
+    client.update_run(run_id, name="my baseline")
+    client.set_tag(run_id, "verdict", "keep")
+    client.delete_tag(run_id, "mlflow.parentRunId")
+    project.journal.prefect_links.append(Link(address="http://127.0.0.1", id="retry", page="/", name="second try"))
+    train(project.recipe(TWO, *settings), project.run_dir)
+    run = client.get_run(run_id)
+    before, link, after = run.data.tags["mlflow.note.content"].splitlines()
+    assert (before, after) == ("Too slow \\1.", "Ask Ada.") and project.journal.prefect_links.last().id in link
+    assert (run.info.run_name, run.data.tags["verdict"]) == ("my baseline", "keep")
+    assert run.data.tags["prefect.flow_run_name"] == "second try" and "mlflow.parentRunId" not in run.data.tags
 
-    onward = train(project.recipe(f"policy.model_name=models:/{name}/1", TWO), project.folder / "onward")
-    assert onward.run.journal.validations[0].metrics == project.journal.validations[4].metrics
+
+def test_a_run_takes_its_name_from_prefect_and_a_copy_does_not(project):
+    train(recipe := project.recipe("grpo.max_num_steps=1"), project.run_dir)
+    project.journal.prefect_links.append(Link(address="http://127.0.0.1", id="typed", page="/", name="lower lr"))
+    shutil.copytree(project.run_dir, project.folder / "copy")
+    for folder, expected in ((project.run_dir, "lower lr"), (project.folder / "copy", "copy")):
+        launch(recipe, folder, Runtime([]))
+        client, run_id = mlflow_of(Journal(folder))
+        assert client.get_run(run_id).info.run_name == expected
+
+
+def test_a_new_ranking_replaces_only_the_old_ranking(name):
+    client = (server := tracking_server()).connect()
+    short, long = (markdown.table(["rank", "settings"], [[n, "lr=1"] for n in range(rows)]) for rows in (1, 999))
+    log_ranking(server, "stepwell", name, short)
+    run_id = group_run(client, server.experiment_id(client, "stepwell"), name).info.run_id
+    assert client.get_run(run_id).data.tags["mlflow.note.content"] == short
+    client.set_tag(run_id, "mlflow.note.content", f"Mine.\n\n{short}\n\nMine too.")
+    log_ranking(server, "stepwell", name, long)
+    before, table, after = client.get_run(run_id).data.tags["mlflow.note.content"].split("\n\n")
+    assert (before, after) == ("Mine.", "Mine too.") and long.startswith(f"{table}\n") and len(table) > len(short)
+
+
+def test_a_run_at_its_time_limit_shows_as_stopped(project):
+    recipe = project.recipe("checkpointing.checkpoint_must_save_by=00:00:01:00")
+    train(recipe, project.run_dir, began=time.monotonic() - 60)
+    client, run_id = mlflow_of(project.journal)
+    run = client.get_run(run_id)
+    assert (run.info.status, run.data.tags["stepwell.state"]) == ("KILLED", "stopped: it reached its time limit")

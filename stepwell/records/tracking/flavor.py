@@ -15,7 +15,8 @@ def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: 
 
     The same run always gives the same bytes, so that a stored copy can be checked against them.
     """
-    from mlflow.models import Model
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import ColSpec, Schema
 
     files.link_tree(model, folder / "model")
     (folder / "components/tokenizer").mkdir(parents=True)
@@ -25,6 +26,8 @@ def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: 
     _write_environment(folder, versions)
     created = datetime.fromtimestamp(commit.time, UTC).replace(tzinfo=None)
     description = Model(utc_time_created=created, model_uuid=None, mlflow_version=versions["mlflow"])
+    # Without a signature, the server turns a request's texts into an array, which the flavour refuses.
+    description.signature = ModelSignature(Schema([ColSpec("string")]), Schema([ColSpec("string")]))
     description.add_flavor(
         "transformers",
         transformers_version=versions["transformers"],
