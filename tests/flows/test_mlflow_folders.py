@@ -139,22 +139,36 @@ def test_an_old_copy_does_not_take_a_run_that_went_on_without_it(runs, is_from_0
 def test_files_that_were_damaged_through_a_hard_link_are_put_again(runs):
     run_id = runs.train("run", 1)
     artifacts, uri = Path(runs.run("run").info.artifact_uri), f"models:/{runs.name}/1"
-    fetched = fetch_model(tracking_server(), uri, runs.path("cache"))[0]
-    places = {
-        runs.path("run/model"): [artifacts / "models/step-000001/model", fetched],
-        runs.path("run/checkpoints/step-000001"): [artifacts / "checkpoints/step-000001"],
-    }
-    for folder, links in places.items():
-        with files.new_folder(folder) as written_again:
-            shutil.copytree(folder, written_again, dirs_exist_ok=True)
-            os.utime(written_again)
-            cut_in_half(folder / "model.safetensors")
-            assert all((link / "model.safetensors").samefile(folder / "model.safetensors") for link in links)
+    folders = [artifacts / "models/step-000001/model", artifacts / "checkpoints/step-000001"]
+    folders.append(fetch_model(tracking_server(), uri, runs.path("cache"))[0])
+
+    def stored():
+        return [(folder / "model.safetensors").read_bytes() for folder in folders]
+
+    whole = stored()
+    for folder in ("run/model", "run/checkpoints/step-000001"):
+        cut_in_half(runs.path(folder) / "model.safetensors")
+    assert all(now != before for now, before in zip(stored(), whole, strict=True))
+    runs.train("run", 1)
+    fetch_model(tracking_server(), uri, runs.path("cache"))
+    assert stored() == whole and runs.versions() == [(run_id, 1)]
+
+    config = (folders[0] / "config.json").read_bytes()
+    files.replace(runs.path("run/model/config.json"), config + b"\n")
     runs.catch_up("run")
-    assert fetch_model(tracking_server(), uri, runs.path("cache"))[0] == fetched
-    for folder, links in places.items():
-        assert all((link / "model.safetensors").samefile(folder / "model.safetensors") for link in links)
-    assert runs.versions() == [(run_id, 1)]
+    assert (folders[0] / "config.json").read_bytes() == config, "the user's edit is not a repair"
+
+
+def test_a_folder_whose_records_are_made_anew_keeps_its_run(runs):
+    run_id = runs.train("run", 2, fault := Fault("journal.commits", 1, "after", victim="driver"))
+    journal = runs.journal("run")
+    assert fault.fired and mlflow_steps(journal) == [1]
+    old_id = journal.header().run_id
+    journal.copies.file.unlink()
+    for file in (journal.header_file, journal.commits.file(1)):
+        cut_in_half(file)
+    assert runs.train("run", 2) == run_id and mlflow_steps(journal) == [1, 2]
+    assert runs.run("run").data.tags["stepwell.run_id"] == journal.header().run_id != old_id
 
 
 def test_a_damaged_database_is_set_aside_and_the_run_is_logged_again(runs, monkeypatch):

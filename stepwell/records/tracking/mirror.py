@@ -75,7 +75,7 @@ class Mirror:
     def log_small_files(self) -> None:
         client, journal, end = self._client, self._journal, self._journal.ending()
         if "recipe" not in self._done:
-            client.log_artifact(self._run_id, str(journal.folder / "recipe.yaml"))
+            client.log_artifact(self._run_id, str(journal.recipe_file))
             self._done.add("recipe")
         self._advance(_SAMPLES_TAG, self._log_samples)
         is_due = "last picture" not in self._done and (end or time.monotonic() > self._drawn + _REDRAW_S)
@@ -96,20 +96,20 @@ class Mirror:
     def _advance(
         self, tag: str, write: Callable[[Commit | Validation], None], is_wanted: Callable[[int], bool] = bool
     ) -> None:
-        """Writes every validation, and every wanted commit, that is newer than the tag says."""
+        """Writes every validation, and every wanted commit, that is newer than the tag says and not damaged."""
         while True:
             step = self._logged[tag]
             # The commit is read first: once it exists, so does any validation of the step before it.
-            commit, validation = self._journal.commits.get(step + 1), self._journal.validations.get(step)
+            has_next, validation = step + 1 in self._journal.commits, self._journal.validations.whole(step)
             if validation and step >= self._next_validation[tag]:
                 write(validation)
                 self._next_validation[tag] = step + 1
-            if not commit:
+            if not has_next:
                 return
-            if is_wanted(commit.step):
+            if is_wanted(step + 1) and (commit := self._journal.commits.whole(step + 1)):
                 write(commit)
                 log(self._client, self._run_id, {tag: commit.step})
-            self._logged[tag] = commit.step
+            self._logged[tag] = step + 1
 
     def _log_points(self, record: Commit | Validation) -> None:
         from mlflow.entities import Metric
@@ -132,4 +132,5 @@ class Mirror:
     def _samples_of(self, record: Commit | Validation) -> tuple[str, list[Shown]]:
         if isinstance(record, Validation):
             return "validation", record.shown
-        return "rollouts", self._journal.seals[record.step].shown
+        seal = self._journal.seals.whole(record.step)
+        return "rollouts", seal.shown if seal else []

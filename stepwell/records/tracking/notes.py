@@ -20,7 +20,9 @@ _LONGEST = 5000
 
 def link_to_prefect(client: "MlflowClient", run_id: str, journal: Journal) -> None:
     """Links to the newest flow run, and takes the last name that a flow run was given."""
-    links, run = list(journal.prefect_links), client.get_run(run_id)
+    if not (links := journal.prefect_links.all_whole()):
+        return
+    run = client.get_run(run_id)
     tags, link = run.data.tags, links[-1]
     description = tags.get(_DESCRIPTION_TAG, "")
     if tags.get(_PREFECT_ID_TAG) != link.id or _LINK.search(description):

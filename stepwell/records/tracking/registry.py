@@ -74,9 +74,10 @@ def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, jo
     known = client.search_model_versions(f"run_id = '{run.info.run_id}'")
     version = next((v for v in known if (v.name, v.tags.get("stepwell.step")) == (name, str(step))), None)
     path = f"models/step-{step:06d}"  # an extended run must not change a version that is registered
-    with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
-        lay_out_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
-        (artifacts.repair if version else artifacts.put)(Path(folder), path)
+    if version is None or not _was_edited(journal):
+        with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
+            lay_out_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
+            (artifacts.repair if version else artifacts.put)(Path(folder), path)
     if version is None:
         _ensure_registered_model(client, name)
         tags = {"stepwell.step": str(step), "stepwell.fingerprint": journal.commits[step].fingerprint}
@@ -88,6 +89,12 @@ def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, jo
             client.set_model_version_tag(name, version.version, f"stepwell.promotion.{alias}", verdict)
         news += f" {verdict}"
     return news
+
+
+def _was_edited(journal: Journal) -> bool:
+    """Whether the exported model changed after the run ended. A registered version must not change with it."""
+    ended = journal.ends.file(journal.ends.last_number()).stat().st_mtime_ns
+    return any(file.stat().st_mtime_ns > ended for file in journal.model.rglob("*"))
 
 
 def _ensure_registered_model(client: "MlflowClient", name: str) -> None:

@@ -12,14 +12,14 @@ from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.schema import End, Link, Start
 from stepwell.records.tracking.notes import PREFECT_NAME_TAG, show_ranking
-from stepwell.records.tracking.ownership import FOLDER_TAG, own_run, owner_tags
+from stepwell.records.tracking.ownership import FOLDER_TAG, ID_TAG, own_run, owner_tags
 from stepwell.records.tracking.server import TrackingServer
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 STATE_TAG = "stepwell.state"
-_ID_TAG, _GROUP_TAG, _PARENT_TAG = "stepwell.run_id", "stepwell.group", "mlflow.parentRunId"
+_GROUP_TAG, _PARENT_TAG = "stepwell.group", "mlflow.parentRunId"
 _STATUS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
@@ -27,15 +27,16 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
     """Finds the run by its tags, so that neither a kill before the link is written nor a lost link makes a second."""
     header, settings = journal.header(), recipe_of(last_start(journal)).logger.mlflow
     experiment = server.experiment_id(client, settings.experiment_name)
-    namesakes = _search(client, experiment, header.run_id)
+    namesakes, link = _search(client, experiment, header.run_id), journal.mlflow_links.last_whole()
+    if not namesakes and link and link.id.isalnum():  # a header that was rebuilt has a new id
+        namesakes = list(client.search_runs([experiment], f"attributes.run_id = '{link.id}'"))
     if not (run := own_run(client, namesakes, journal)):
-        tags = {_ID_TAG: header.run_id, **owner_tags(journal)}
+        tags = owner_tags(journal)
         if parent := header.parent:
             tags |= {"stepwell.forked_from": parent.folder, "stepwell.fork_step": str(parent.step)}
             tags |= {_PARENT_TAG: parent.mlflow_run_id} if parent.mlflow_run_id else {}
         if namesakes:
-            last = journal.mlflow_links.last()
-            other = next((each for each in namesakes if last and each.info.run_id == last.id), namesakes[0]).data.tags
+            other = next((each for each in namesakes if link and each.info.run_id == link.id), namesakes[0]).data.tags
             if PREFECT_NAME_TAG in other:  # that name is in the copied journal too, and is not the copy's
                 tags[PREFECT_NAME_TAG] = other[PREFECT_NAME_TAG]
             note(f"This folder gets an MLflow run of its own. The earlier one stays with {other.get(FOLDER_TAG)}.")
@@ -44,7 +45,6 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
     if settings.group and run.data.tags.get(_GROUP_TAG) != settings.group:
         group = group_run(client, experiment, settings.group)
         log(client, run_id, {_PARENT_TAG: group.info.run_id, _GROUP_TAG: settings.group})
-    link = journal.mlflow_links.last()
     if not link or (link.address, link.id) != (server.address, run_id):
         page = f"/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
         journal.mlflow_links.append(Link(address=server.address, id=run_id, page=page))
@@ -63,7 +63,7 @@ def group_run(client: "MlflowClient", experiment: str, group: str) -> Any:
     """The parent of the runs that name the same `logger.mlflow.group`."""
     our_id = f"group-{xxhash.xxh3_64_hexdigest(group.encode())}"
     found = _search(client, experiment, our_id)
-    run = found[0] if found else client.create_run(experiment, None, {_ID_TAG: our_id}, group)
+    run = found[0] if found else client.create_run(experiment, None, {ID_TAG: our_id}, group)
     client.set_terminated(run.info.run_id)  # it does no work of its own
     return run
 
@@ -77,7 +77,7 @@ def log_ranking(server: TrackingServer, experiment_name: str, group: str, rankin
 
 
 def _search(client: "MlflowClient", experiment: str, our_id: str) -> list[Any]:
-    return list(client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{our_id}'"))
+    return list(client.search_runs([experiment], f"tags.`{ID_TAG}` = '{our_id}'"))
 
 
 def _describe(client: "MlflowClient", run: Any, journal: Journal) -> None:
