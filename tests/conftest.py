@@ -10,7 +10,8 @@ collect_garbage_less_often()
 
 # Before Prefect is imported, so that the tests never touch the developer's own servers or databases.
 HOME = tempfile.mkdtemp(prefix="stepwell-tests-")
-for name in [name for name in os.environ if name.startswith(("PREFECT_API_", "MLFLOW_TRACKING_", "RAY_ADDRESS"))]:
+THEIRS = ("PREFECT_API_", "PREFECT_CLIENT_", "PREFECT_PROFILE", "PREFECT_UI_", "MLFLOW_TRACKING_", "RAY_ADDRESS")
+for name in [name for name in os.environ if name.startswith(THEIRS)]:
     del os.environ[name]
 os.environ.update(STEPWELL_HOME=HOME, PREFECT_HOME=f"{HOME}/prefect", OMP_NUM_THREADS="1")
 

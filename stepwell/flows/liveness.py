@@ -1,11 +1,14 @@
 """Turns a flow run Crashed once its process is gone, even if nothing was left to say so.
 
-A driver holds a lock on a file named after its flow run. A file whose lock is free belongs to a dead one.
+A driver holds a lock on a file named after its flow run. A file whose lock is free belongs to a dead one,
+on this host or on another that shares the home.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 
@@ -17,6 +20,8 @@ from prefect.states import Cancelled, Crashed
 from stepwell.flows.home import home
 from stepwell.records import lock
 
+_KEPT_FOR_OTHER_SERVERS_S = 30 * 24 * 3600
+"""A run that this server doesn't know may be on the server of another Prefect profile, which has yet to be told."""
 _UNTIL_EXIT = ExitStack()
 _is_alive = partial(lock.is_held, shared=True)
 
@@ -36,22 +41,29 @@ def show_life(flow_run_id: UUID) -> None:
 
 def mark_crashed_runs() -> None:
     with get_client(sync_client=True) as client:
-        for file in home("live").iterdir():
-            if _is_alive(file):
-                continue
-            with suppress(ObjectNotFound, ValueError):  # it may belong to another server
-                state = client.read_flow_run(UUID(file.name)).state
-                if state is None or _is_alive(file):  # Retry may have started it meanwhile
-                    continue
-                if state.is_cancelling():
-                    client.set_flow_run_state(UUID(file.name), Cancelled(), force=True)
-                elif state.is_running():
-                    message = "Its process is gone. Retry goes on from the last finished step."
-                    client.set_flow_run_state(UUID(file.name), Crashed(message=message), force=True)
-                if state.is_running() or state.is_crashed():  # the runner may have noticed first
-                    _end_what_was_running(client, UUID(file.name))
-            if not _is_alive(file):
-                file.unlink(missing_ok=True)
+        for file in home("live").glob("????????-????-????-????-????????????"):  # NFS puts files of its own here
+            with suppress(FileNotFoundError, ValueError):  # another process, on any host, may be doing the same
+                if not _is_alive(file) and _report_end(client, file) and not _is_alive(file):
+                    file.unlink()
+
+
+def _report_end(client: Any, file: Path) -> bool:
+    """Returns whether the file has served its purpose."""
+    flow_run_id = UUID(file.name)
+    try:
+        state = client.read_flow_run(flow_run_id).state
+        if state is None or _is_alive(file):  # Retry may have started it meanwhile
+            return False
+        if state.is_cancelling():
+            client.set_flow_run_state(flow_run_id, Cancelled(), force=True)
+        elif state.is_running():
+            message = "Its process is gone. Retry goes on from the last finished step."
+            client.set_flow_run_state(flow_run_id, Crashed(message=message), force=True)
+        if state.is_running() or state.is_crashed():  # the runner may have noticed first
+            _end_what_was_running(client, flow_run_id)
+    except ObjectNotFound:
+        return time.time() - file.stat().st_mtime > _KEPT_FOR_OTHER_SERVERS_S
+    return True
 
 
 def _end_what_was_running(client: Any, flow_run_id: UUID) -> None:

@@ -1,7 +1,11 @@
 """Prefect's client, made to suit a run that must not wait for its server."""
 
+import base64
+import json
+import os
 import queue
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,6 +18,8 @@ from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
 
+from stepwell.flows.home import home
+from stepwell.flows.reporting.links import embedded_prefect_ui
 from stepwell.flows.services.prefect_server import PrefectApi
 
 UNREACHABLE = (httpx.HTTPError, ConnectionError)
@@ -23,11 +29,45 @@ T = TypeVar("T")
 @contextmanager
 def using(api: PrefectApi) -> Iterator[None]:
     api.wait()
-    updates: dict[Any, Any] = {settings.PREFECT_API_URL: api.url}
     if api.is_ours:
-        updates |= {settings.PREFECT_API_AUTH_STRING: api.auth, settings.PREFECT_API_KEY: None}
-    with settings.temporary_settings(updates):
+        _bypass_proxies(httpx.URL(api.url).host)
+    with settings.temporary_settings({getattr(settings, name): value for name, value in _settings_for(api).items()}):
         yield
+
+
+def environment_for(api: PrefectApi) -> dict[str, str]:
+    """For a child process that uses `api`. Only for the user's own server does it read the user's profile."""
+    env = {**os.environ} | _settings_for(api)
+    if api.is_ours:
+        env |= {"PREFECT_PROFILES_PATH": str(home() / "no-profiles.toml"), "PREFECT_PROFILE": None}
+    return {name: json.dumps(v) if isinstance(v, dict) else v for name, v in env.items() if v is not None}
+
+
+def _settings_for(api: PrefectApi) -> dict[str, Any]:
+    """A server of ours is spared whatever the user has set for another. An empty value overrides any file's."""
+    if not api.is_ours:
+        return {"PREFECT_API_URL": api.url}
+    # Prefect merges the headers of all its sources, so they can only be overwritten, and they win over its own.
+    needed = {
+        "authorization": f"Basic {base64.b64encode(api.auth.encode()).decode()}" if api.auth else "",
+        "host": httpx.URL(api.url).netloc.decode(),
+    }
+    headers = settings.get_current_settings().client.custom_headers
+    return {
+        "PREFECT_API_URL": api.url,
+        "PREFECT_API_AUTH_STRING": api.auth or "",
+        "PREFECT_API_KEY": "",
+        "PREFECT_API_SSL_CERT_FILE": "",
+        "PREFECT_CLIENT_CUSTOM_HEADERS": {name: needed.get(name.lower(), "") for name in headers},
+        "PREFECT_RESULTS_DEFAULT_STORAGE_BLOCK": None,
+        "PREFECT_UI_URL": embedded_prefect_ui(),
+    }
+
+
+def _bypass_proxies(host: str) -> None:
+    """Prefect's client sends even a request for loopback to the HTTP_PROXY that clusters often set."""
+    if (proxies := urllib.request.getproxies()) and not urllib.request.proxy_bypass(host):
+        os.environ["no_proxy"] = ",".join(filter(None, (proxies.get("no"), host)))
 
 
 @contextmanager
@@ -42,7 +82,11 @@ def impatient(retries: int = 0) -> Iterator[None]:
 
 
 def server_answers() -> bool:
-    return PrefectApi(settings.get_current_settings().api.url or "").is_up()
+    if not settings.get_current_settings().api.url:
+        return False
+    # With settings of its own, so that it is not the flow's client, whose timeout is long.
+    with impatient(), get_client({"timeout": httpx.Timeout(5, connect=2)}, sync_client=True) as client:
+        return client.api_healthcheck() is None
 
 
 def in_subflow(flow_name: str, run_name: str, work: Callable[[], T]) -> T:

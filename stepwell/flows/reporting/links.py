@@ -9,10 +9,12 @@ from stepwell.flows.home import MLFLOW_PORT, PREFECT_PORT, running_servers
 
 
 def prefect_ui() -> str:
-    settings, up = get_current_settings(), running_servers()
-    if os.environ.get("PREFECT_API_URL") and settings.api.url != f"{up.prefect}/api":
-        return _without_credentials(settings.ui_url or str(settings.api.url).removesuffix("/api"))
-    return up.prefect or f"http://127.0.0.1:{PREFECT_PORT}"
+    """`prefect_client` has set it for a server of ours. For the user's own, Prefect derives it unless it is set."""
+    return _without_credentials(get_current_settings().ui_url or embedded_prefect_ui())
+
+
+def embedded_prefect_ui() -> str:
+    return running_servers().prefect or f"http://127.0.0.1:{PREFECT_PORT}"
 
 
 def mlflow_ui() -> str | None:

@@ -5,17 +5,22 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import httpx
-from filelock import FileLock
 
 from stepwell.configs.secrets import redact
-from stepwell.errors import BadInput
-from stepwell.flows.home import home, running_servers
+from stepwell.flows.home import PREFECT_PORT, Servers, home, host_folder, last_servers, running_servers
+from stepwell.flows.services import prefect_settings
 from stepwell.flows.services.guard import LOOPBACK
+from stepwell.flows.services.prefect_database import Database
+from stepwell.flows.services.prefect_settings import NamedServer
 from stepwell.workers.keeper import Service
+
+REPORT = "database.json"
+"""The file in an embedded server's scratch folder in which it says which database it has opened."""
 
 
 @dataclass(frozen=True)
@@ -26,23 +31,41 @@ class PrefectApi:
     auth: str | None = None
     service: Service | None = None
     """If this process started it."""
-    starting: FileLock | None = None
+    scratch: Path | None = None
+    """A folder that lasts as long as `service`."""
+    named: NamedServer | None = None
+    """What the user's settings name. For a server of ours, that is the address of `stepwell up`."""
 
     def is_up(self) -> bool:
+        """For a server of ours. The user's own may need the TLS settings and headers of Prefect's client."""
         return answers(f"{self.url}/health")
 
     def describe(self) -> str:
-        """One line for the terminal that says which server this is."""
+        """One line for the terminal that says which server this is, and what was wrong with its database."""
         if not self.is_ours:
-            return f"Prefect: {redact(self.url)}, from PREFECT_API_URL in the environment"
-        if self.service:
-            return "Prefect: embedded. `stepwell up` shows its runs."
-        return f"Prefect: {self.url.removesuffix('/api')}, the server of `stepwell up`"
+            return f"Prefect: {redact(self.url)}" + (f", from {self.named.source}" if self.named else "")
+        if not (database := self.database()):
+            return f"Prefect: {self.url.removesuffix('/api')}, the server of `stepwell up`"
+        unused = f", as nothing answers at {redact(self.named.url)}, from {self.named.source}" if self.named else ""
+        if database.is_temporary:
+            return f"Prefect: embedded{unused}. It won't keep this run's page, because {database.news}"
+        return f"Prefect: embedded{unused}. {database.news or '`stepwell up` shows its runs.'}"
+
+    def database(self) -> Database | None:
+        """Of a server that this process started, which checks it in its first moments."""
+        if not (self.service and self.scratch):
+            return None
+        self.service.wait_until((self.scratch / REPORT).exists)
+        return Database.model_validate_json((self.scratch / REPORT).read_bytes())
+
+    def forget_database(self) -> None:
+        """So that `database` waits for the report of the server's next start."""
+        if self.scratch:
+            (self.scratch / REPORT).unlink(missing_ok=True)
 
     def wait(self) -> None:
-        if self.service and self.starting:
+        if self.service:
             self.service.wait_until(self.is_up)
-            self.starting.release()
 
 
 def answers(url: str) -> bool:
@@ -62,30 +85,64 @@ def server_command(name: str, host: str, port: int) -> list[str]:
     return [sys.executable, "-P", "-m", "stepwell.flows.services.serve", name, host, str(port)]
 
 
-def users_own_server() -> PrefectApi | None:
-    if not (url := os.environ.get("PREFECT_API_URL")):
-        if "prefect" not in sys.modules:  # then this process is ours
-            os.environ.setdefault("PREFECT_HOME", str(home("prefect")))
-            # Or a background thread that outlives our settings starts a server of Prefect's own.
-            os.environ["PREFECT_SERVER_ALLOW_EPHEMERAL_MODE"] = "false"
+def users_own_server(named: NamedServer | None, port_of_up: int | None = None) -> PrefectApi | None:
+    """None if ours is to be used: the settings name no server, or they name the address of `stepwell up`."""
+    if not named or _means_up(named.url, port_of_up):
         return None
-    if not (api := PrefectApi(url.rstrip("/"))).is_up():
-        raise BadInput(f"no Prefect server answers at {redact(url)}. Start it, or unset PREFECT_API_URL to use ours.")
-    return api
+    prefect_settings.check(named)
+    return PrefectApi(named.url, named=named)
+
+
+def _means_up(url: str, port_of_up: int | None) -> bool:
+    """Either `stepwell up` is at `url`, or it usually is, and no server of the user's has taken its place."""
+    address, up = _http_address(url), running_servers()
+    if address and address == _http_address(up.prefect) and _is_reachable(up):
+        return True
+    usual = (_http_address(last_servers().prefect), ("localhost", PREFECT_PORT), ("localhost", port_of_up))
+    if not address or address not in usual:
+        return False
+    try:
+        socket.create_connection((httpx.URL(url).host, address[1]), timeout=5).close()
+    except OSError:
+        return True
+    return False
+
+
+def _http_address(url: str | None) -> tuple[str, int] | None:
+    """Host and port, with one name for all the ways to say "this host"."""
+    with suppress(httpx.InvalidURL):
+        if (parts := httpx.URL(url or "")).scheme == "http":
+            return "localhost" if parts.host in (*LOOPBACK, "0.0.0.0") else parts.host, parts.port or 80
+    return None
+
+
+def _is_reachable(up: Servers) -> bool:
+    """Another host's loopback address leads to some other program here, which must get neither run nor password."""
+    address = _http_address(up.prefect)
+    return address is not None and (up.are_on_this_host or address[0] != "localhost")
+
+
+def _server_of_up() -> PrefectApi | None:
+    """If it is within reach, and can read its database."""
+    if _is_reachable(up := running_servers()):
+        user, _, password = (up.auth or "").partition(":")
+        with suppress(httpx.HTTPError):
+            count = f"{up.prefect}/api/flows/count"
+            if httpx.post(count, auth=(user, password), timeout=10, trust_env=False).is_success:
+                return PrefectApi(f"{up.prefect}/api", True, up.auth)
+    return None
 
 
 @contextmanager
 def prefect_api() -> Iterator[PrefectApi]:
     """The user's own server, that of `stepwell up`, or a private one, which may still be starting: call `wait`."""
-    up = running_servers()
-    if own := users_own_server():
-        yield own
-    elif up.prefect and (shared := PrefectApi(f"{up.prefect}/api", True, up.auth)).is_up():
-        yield shared
+    named = prefect_settings.named_server()
+    if running := users_own_server(named) or _server_of_up():
+        yield running
     else:
         auth = f"stepwell:{secrets.token_hex(16)}"
         with reserved_port() as port, start_server("127.0.0.1", port, auth, private=True) as api:
-            yield api
+            yield replace(api, named=named)
 
 
 @contextmanager
@@ -100,11 +157,17 @@ def reserved_port() -> Iterator[int]:
 @contextmanager
 def start_server(host: str, port: int, auth: str | None, *, private: bool) -> Iterator[PrefectApi]:
     """A private server has no UI and no scheduler."""
-    folder, address = home("prefect"), address_of(host, port)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+    folder, address, scratch = home("prefect"), address_of(host, port), home("scratch") / secrets.token_hex(8)
+    env = {name: value for name, value in os.environ.items() if not name.upper().startswith("PREFECT_")} | {
+        "STEPWELL_HOME": str(home()),
+        "STEPWELL_SCRATCH": str(scratch),
         "PREFECT_HOME": str(folder),
+        "PREFECT_LOGGING_CONFIG_PATH": str(folder / "logging.yml"),
+        "PREFECT_PROFILES_PATH": str(scratch / "no-profiles.toml"),
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": address,
+        "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `prefect_app` has done that, under a lock
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # or it writes to ~/.prefect, whatever its home
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         # One at a time, recording task runs costs three times as much, and the server falls behind.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
@@ -116,9 +179,6 @@ def start_server(host: str, port: int, auth: str | None, *, private: bool) -> It
         "PREFECT__SERVER_EPHEMERAL": "1" if private else "",
         **({"PREFECT_SERVER_API_AUTH_STRING": auth} if auth else {}),
     }
-    command = server_command("prefect", host, port)
-    with ExitStack() as stack:
-        starting = FileLock(folder / "starting.lock")  # two servers may share a database, but not migrate it
-        stack.enter_context(starting)
-        service = Service("Prefect's server", command, env, home("logs") / "prefect.log", grace_s=4)
-        yield PrefectApi(f"{address}/api", True, auth, stack.enter_context(service), starting)
+    command, log = server_command("prefect", host, port), host_folder("logs") / "prefect.log"
+    with Service("Prefect's server", command, env, log, grace_s=4, scratch=scratch) as service:
+        yield PrefectApi(f"{address}/api", True, auth, service, scratch)

@@ -2,22 +2,38 @@
 
 import os
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import uvicorn
 
 from stepwell.flows.home import home
 from stepwell.flows.services.guard import LOOPBACK, Guard
+from stepwell.flows.services.prefect_database import open_database
+from stepwell.flows.services.prefect_server import REPORT
+from stepwell.records import files
 from stepwell.records.tracking.server import TrackingServer
 from stepwell.startup import collect_garbage_less_often
 
 
-def _prefect_app() -> Any:
-    from prefect.server.api.server import create_app
+def _prefect_app(serving: ExitStack) -> Any:
+    folder, scratch = home("prefect"), Path(os.environ["STEPWELL_SCRATCH"])
+    scratch.mkdir(exist_ok=True)
+    os.chdir(scratch)  # Prefect reads .env, prefect.toml and pyproject.toml in the working directory
 
-    return create_app(final=True)
+    def check_database() -> Path:
+        database = open_database(folder, scratch, serving)
+        files.replace(scratch / REPORT, database.model_dump_json().encode())
+        return database.file
+
+    with ThreadPoolExecutor(1) as pool:  # a large database takes seconds, and so does this import
+        file = pool.submit(check_database)
+        from stepwell.flows.services.prefect_app import prefect_app
+
+    return prefect_app(file.result(), None if os.environ["PREFECT__SERVER_EPHEMERAL"] else folder / "ui")
 
 
 def _mlflow_app(host: str) -> Any:
@@ -45,11 +61,12 @@ def _mlflow_app(host: str) -> Any:
 
 def _main(name: str, host: str, port: str) -> None:
     collect_garbage_less_often()
-    if name == "prefect":
-        app = Guard(_prefect_app(), host in LOOPBACK, auth=None)  # it has a sign-in page of its own
-    else:
-        app = Guard(_mlflow_app(host), host in LOOPBACK, os.environ.get("STEPWELL_AUTH"))
-    uvicorn.run(app, host=host, port=int(port), log_level="warning", interface="asgi3", timeout_graceful_shutdown=1)
+    with ExitStack() as serving:
+        if name == "prefect":
+            app = Guard(_prefect_app(serving), host in LOOPBACK, auth=None)  # it has a sign-in page of its own
+        else:
+            app = Guard(_mlflow_app(host), host in LOOPBACK, os.environ.get("STEPWELL_AUTH"))
+        uvicorn.run(app, host=host, port=int(port), log_level="warning", interface="asgi3", timeout_graceful_shutdown=1)
 
 
 if __name__ == "__main__":

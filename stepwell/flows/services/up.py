@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from stepwell.configs.recipe import Recipe
-from stepwell.configs.secrets import redact
-from stepwell.errors import BadInput
-from stepwell.flows.home import Servers, announce, being_up, home
+from stepwell.errors import BadInput, RunFailed
+from stepwell.flows.home import Servers, announce, being_up, host_folder, tracking_server
+from stepwell.flows.reporting.mlflow_view import end_abandoned_runs
 from stepwell.flows.services.guard import LOOPBACK
 from stepwell.flows.services.prefect_server import (
     PrefectApi,
@@ -23,6 +23,8 @@ from stepwell.flows.services.prefect_server import (
     start_server,
     users_own_server,
 )
+from stepwell.flows.services.prefect_settings import named_server
+from stepwell.records.tracking.server import cause_of
 from stepwell.tasks.observer import Observer
 from stepwell.workers.keeper import Service
 
@@ -35,46 +37,88 @@ class Addresses:
 
 
 def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Callable[[str, str], None]) -> NoReturn:
-    """Calls `ready` with the addresses of the two UIs."""
-    auth, own_mlflow, own_prefect = _auth(at.host), os.environ.get("MLFLOW_TRACKING_URI"), users_own_server()
+    """Calls `ready` with the addresses of Prefect's UI and of MLflow's table of runs."""
+    auth, own_mlflow = _auth(at.host), os.environ.get("MLFLOW_TRACKING_URI")
     _check_names(recipes)
+    tracking_server().check_supported()
+    own_prefect = users_own_server(named_server(), at.prefect_port)
     with being_up(), ExitStack() as stack:
         ports = {} if own_prefect else {"--prefect-port": at.prefect_port}
         _check_ports(at.host, ports | ({} if own_mlflow else {"--mlflow-port": at.mlflow_port}))
         observer.stage("Starting the servers")
         api = own_prefect or stack.enter_context(start_server(at.host, at.prefect_port, auth, private=False))
         services = [api.service] if api.service else []
+        # Before MLflow's server opens the database, so that what is wrong with that is said here.
+        runs_page = mlflow_runs_page(recipes[0], observer)
         mlflow = None if own_mlflow else address_of(at.host, at.mlflow_port)
         if mlflow:
             command = server_command("mlflow", at.host, at.mlflow_port)
-            service = Service("MLflow's server", command, os.environ, home("logs") / "mlflow.log", grace_s=4)
+            service = Service("MLflow's server", command, os.environ, host_folder("logs") / "mlflow.log", grace_s=4)
             services.append(stack.enter_context(service))
         from stepwell.flows import liveness, prefect_client  # these import Prefect, while the servers start
         from stepwell.flows.reporting import links
         from stepwell.flows.services.deploy import deploy
 
-        stack.enter_context(prefect_client.using(api))
+        _report_database(api, observer)
+        api.wait()
         if mlflow:
             service.wait_until(lambda: answers(f"{mlflow}/health"))
-        announce(Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
-        services.append(stack.enter_context(_start_runner(api, deploy(recipes, api, stack))))
-        ready(links.prefect_ui(), redact(mlflow or str(own_mlflow)))
+        announce(servers := Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
+        stack.enter_context(prefect_client.using(api))
+        runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack))
+        services.append(stack.enter_context(runner))
+        ready(links.prefect_ui(), f"{ui}{runs_page}" if (ui := links.mlflow_ui()) else tracking_server().address)
         while True:
             with suppress(*prefect_client.UNREACHABLE), prefect_client.impatient():
                 liveness.mark_crashed_runs()
+            end_abandoned_runs()
             for service in services:
                 if service.restart_if_ended():
                     observer.warn(f"{service.name} ended unexpectedly, and was started again.")
+                    if service is api.service:
+                        _check_restarted_database(api)
+            with suppress(OSError, RunFailed):  # such as a full disk
+                announce(servers)
             time.sleep(2)
 
 
-def _start_runner(api: PrefectApi, deployments: list[str]) -> Service:
-    env = {**os.environ, "PREFECT_API_URL": api.url}
-    if api.is_ours:
-        env = {name: value for name, value in env.items() if name not in ("PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")}
-        env |= {"PREFECT_API_AUTH_STRING": api.auth} if api.auth else {}
+def mlflow_runs_page(recipe: Recipe, observer: Observer) -> str:
+    """MLflow's front page leads to overviews of traces. The table of runs needs an experiment, so this creates it."""
+    server = tracking_server()
+    try:
+        experiment = server.experiment_id(server.connect(observer.warn), recipe.logger.mlflow.experiment_name)
+    except Exception as error:  # MLflow and its plug-ins raise all kinds
+        if server.artifacts and isinstance(error, BadInput):  # our own server couldn't start
+            raise
+        observer.warn(f"MLflow at {server.address} has no table of runs for {recipe.name}: {cause_of(error)}.")
+        return "/#/experiments?workflowType=machine_learning"
+    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
+
+
+def _report_database(api: PrefectApi, observer: Observer) -> None:
+    """Says whose server it is. Ours must not take schedules that a temporary database would lose."""
+    if not (database := api.database()):
+        observer.note(api.describe())
+    elif database.is_temporary:
+        raise BadInput(database.news)
+    else:
+        observer.note(f"Prefect: embedded. {database.news or f'Its database is {database.file}.'}")
+    api.forget_database()
+
+
+def _check_restarted_database(api: PrefectApi) -> None:
+    """A rebuilt one has no deployments, and so the runner would wait for ever."""
+    database = None
+    with suppress(RunFailed):  # it has ended again, and is started again
+        database = api.database()
+    api.forget_database()
+    if database and database.news:
+        raise RunFailed(f"{database.news} Start `stepwell up` again.")
+
+
+def _start_runner(env: dict[str, str], deployments: list[str]) -> Service:
     command = [sys.executable, "-P", "-m", "stepwell.flows.services.runner", *deployments]
-    return Service("The runner", command, env, home("logs") / "runner.log", grace_s=15)
+    return Service("The runner", command, env, host_folder("logs") / "runner.log", grace_s=15)
 
 
 def _auth(host: str) -> str | None:
