@@ -1,5 +1,7 @@
 """The errors that stepwell raises on purpose. Each message is complete without a traceback."""
 
+import re
+
 
 class StepwellError(Exception):
     """Base class of the errors below."""
@@ -18,10 +20,15 @@ class Recoverable(StepwellError):
 
     @property
     def cause(self) -> str:
-        return str(self).partition("\n")[0]
+        """One line: the message's first, and the exception's own text if a traceback follows."""
+        first, _, trace = str(self).partition("\n")
+        frames = trace.rpartition("Traceback (most recent call last):\n")[2]
+        raised = re.search(r"^[\w.<>]+: (.+)", frames, re.MULTILINE | re.DOTALL)
+        text = " ".join(raised[1].split())[:300].rstrip(".") if raised else ""
+        return first if text in first else f"{first}: {text}"
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.cause})"  # Prefect logs this for each retry
+        return f"{type(self).__name__}({self.cause})"  # Prefect shows this as the state of a task that is retried
 
 
 class WorkerLost(Recoverable):

@@ -1,5 +1,6 @@
 """What every section of a recipe has in common."""
 
+from contextlib import suppress
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
@@ -19,11 +20,15 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        # YAML reads `yes` and `off` as booleans, and pydantic would then read those as 1 and 0.
+    def _read_numbers_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+        kinds = {annotation, *get_args(annotation)}
+        # YAML reads `yes` and `off` as booleans, and pydantic would then read those as 1 and 0.
+        if isinstance(value, bool) and {int, float} & kinds:
             raise ValueError("should be a number")
+        if isinstance(value, str) and int in kinds and "e" in value.lower():  # pydantic takes "1000", but not "1e3"
+            with suppress(ValueError):
+                return float(value)
         return value
 
     def refuse_changed(self, *names: str, unless: str) -> None:

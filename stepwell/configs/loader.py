@@ -49,7 +49,7 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
             values.pop("name", None)  # a recipe is not named after the one it builds on
         else:
             values.setdefault("name", re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:100] or "run")
-        settings = _merge(settings, values)
+        settings = merge(settings, values)
         layers.append(_Layer(_label(source), source.parent, frozenset(_leaves(values))))
     return _finish(settings, layers, overrides, _label(file))
 
@@ -59,17 +59,20 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     return _finish(_escape(recipe.model_dump(mode="json")), [], overrides, "the recipe")
 
 
-def recipe_from(settings: dict[str, Any]) -> Recipe:
+def recipe_from(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """From nested settings, checked as those of a file are."""
     plain = json.loads(json.dumps(settings, default=str))
-    return _finish(_merge(schema.defaults(), _escape(plain)), [], (), "the settings")
+    return _finish(merge(schema.defaults(), _escape(plain)), [], overrides, "the settings", "overrides")
 
 
-def _finish(settings: dict[str, Any], layers: list[_Layer], overrides: Sequence[str], label: str) -> Recipe:
+def _finish(
+    settings: dict[str, Any], layers: list[_Layer], overrides: Sequence[str], label: str, source: str = "command line"
+) -> Recipe:
+    """`label` and `source` say in an error where the settings and the overrides came from."""
     for override in overrides:
-        path, value = _parse_override(override)
-        _assign(settings, path, value)
-        layers.append(_Layer("command line", Path.cwd(), frozenset(_leaves(value, path))))
+        path, value = _parse_override(override, source)
+        _assign(settings, path, value, source)
+        layers.append(_Layer(source, Path.cwd(), frozenset(_leaves(value, path))))
 
     def origin(path: Sequence[str]) -> _Layer:
         for layer in reversed(layers):
@@ -121,7 +124,7 @@ def _read_with_defaults(file: Path, chain: tuple[Path, ...]) -> Iterator[tuple[P
     yield file, values
 
 
-def _parse_override(override: str) -> tuple[tuple[str, ...], Any]:
+def _parse_override(override: str, source: str) -> tuple[tuple[str, ...], Any]:
     key, equals, text = override.partition("=")
     path = tuple(re.sub(r"\[(\d+)\]", r".\1", key.strip().lstrip("+")).split("."))
     if not equals or not all(path):
@@ -132,17 +135,17 @@ def _parse_override(override: str) -> tuple[tuple[str, ...], Any]:
     try:
         return path, parse_yaml(f"{json.dumps(path[-1][:100])}: {text}", path[:-1]).popitem()[1]
     except yaml.YAMLError as error:
-        raise BadInput(f"command line: {key}: can't read the value ({first_line(error)}). Quote it.") from None
+        raise BadInput(f"{source}: {key}: can't read the value ({first_line(error)}). Quote it.") from None
 
 
-def _merge(base: Any, new: Any) -> Any:
+def merge(base: Any, new: Any) -> Any:
     """Maps merge; everything else replaces. A section whose lines are all commented out changes nothing."""
     if isinstance(base, dict) and isinstance(new, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in new.items()}
+        return base | {key: merge(base.get(key), value) for key, value in new.items()}
     return base if isinstance(base, dict) and new is None else new
 
 
-def _assign(node: Any, path: tuple[str, ...], value: Any) -> None:
+def _assign(node: Any, path: tuple[str, ...], value: Any, source: str) -> None:
     for depth, part in enumerate(path):
         slot: Any = part
         if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
@@ -150,9 +153,9 @@ def _assign(node: Any, path: tuple[str, ...], value: Any) -> None:
         elif isinstance(node, dict):
             node.setdefault(part, None)
         else:
-            raise BadInput(f"command line: {'.'.join(path)}: {'.'.join(path[:depth])} has no entry {part!r}.")
+            raise BadInput(f"{source}: {'.'.join(path)}: {'.'.join(path[:depth])} has no entry {part!r}.")
         if depth == len(path) - 1:
-            node[slot] = _merge(node[slot], value)
+            node[slot] = merge(node[slot], value)
         elif node[slot] is None:
             node[slot] = {}
         elif path[0] != "extra" and path[depth - 1] == "rewards" and isinstance(node[slot], str):

@@ -28,6 +28,12 @@ def redact(value: Any, mask: str = MASK) -> Any:
     return value
 
 
+def redact_overrides(text: str) -> str:
+    """For lines of key=value."""
+    pairs = (line.partition("=") for line in text.splitlines())
+    return "\n".join(key + sign + (MASK if _is_secret(key.strip(), value) else value) for key, sign, value in pairs)
+
+
 def is_masked(value: Any) -> bool:
     """Whether a mask stands where a secret would."""
     return repr(value).count(MASK) > repr(redact(value, "")).count(MASK)

@@ -1,47 +1,229 @@
-"""Prefect deployments of our flows."""
+"""Prefect deployments of our flows.
 
-from typing import Any, cast
+A deployment also belongs to the user, who edits it in the UI. So it carries a record of what we last registered, and
+registering again changes only what has changed on our side since then: a three-way merge.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
 from uuid import UUID
 
 from prefect import Flow, get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
+from prefect.client.schemas.objects import DeploymentSchedule
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
-from prefect.schedules import Cron
-from prefect.types.entrypoint import EntrypointType
+from prefect.events.filters import EventFilter
+from prefect.exceptions import ObjectNotFound
+from prefect.utilities.callables import ParameterSchema
+from pydantic import BaseModel
 
+from stepwell.configs import form
 from stepwell.configs.recipe import Recipe
+from stepwell.configs.schedule import Schedule
+from stepwell.configs.secrets import redact
 
 TERMINAL = "terminal"
+_SLUG = "recipe"
+_RECORD = "x-stepwell"
+_ABSENT: Any = object()
 
 
-def terminal_deployment(flow: Flow[..., Any]) -> RunnerDeployment:
-    return _deployment(flow, TERMINAL, description="Runs that were started from a terminal or from Python.")
+class Registration(BaseModel, frozen=True):
+    """What we last registered. It is kept in the parameter schema, which the UI does not let anyone edit."""
+
+    description: str
+    name: str | None = None
+    """The recipe's name. The terminal's deployments have no recipe."""
+    settings: dict[str, Any] = {}
+    schedule: Schedule = Schedule()
+    owner: str | None = None
+    """Which `stepwell up` serves it, since several may share a server."""
+    paused_by_up: bool = False
+
+    @classmethod
+    def stored_in(cls, deployment: DeploymentResponse) -> Self | None:
+        schema = deployment.parameter_openapi_schema or {}
+        return cls(**schema[_RECORD], settings=form.settings_in(schema)) if _RECORD in schema else None
+
+    def added_to(self, schema: dict[str, Any]) -> dict[str, Any]:
+        return form.with_form(schema, self.settings) | {_RECORD: self.model_dump(mode="json", exclude={"settings"})}
 
 
-def recipe_deployment(flow: Flow[..., Any], recipe: Recipe) -> RunnerDeployment:
+_OF_TERMINAL = Registration(description="Runs that were started from a terminal or from Python.")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    flow: Flow[..., Any]
+    registration: Registration
+
+    @property
+    def name(self) -> str:
+        return self.registration.name or TERMINAL
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+def terminal_deployment(flow: Flow[..., Any]) -> Deployment:
+    return Deployment(flow, _OF_TERMINAL)
+
+
+def recipe_deployment(flow: Flow[..., Any], recipe: Recipe, owner: str) -> Deployment:
     """The run form opens with the recipe's settings."""
-    schedule = recipe.schedule
     sources = ", ".join(f"`{each.train}`" for each in recipe.data.datasets)
-    return _deployment(
-        flow,
-        recipe.name,
-        description=f"Trains `{recipe.policy.model_name}` on {sources}.",
-        parameters={"config": recipe.public()},
-        schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule.cron else [],
-        paused=False,
+    registration = Registration(
+        description=redact(f"Trains `{recipe.policy.model_name}` on {sources}."),
+        name=recipe.name,
+        settings=form.as_shown(recipe.public()),
+        schedule=recipe.schedule,
+        owner=owner,
+    )
+    return Deployment(flow, registration)
+
+
+def give_form(deployment: RunnerDeployment) -> RunnerDeployment:
+    """For one that the user's own program registers. Prefect has no public way to set its parameter schema."""
+    config = deployment.parameters.get("config")
+    if isinstance(config, Recipe):
+        config = config.model_dump(mode="json")
+    settings = form.as_shown(config) if isinstance(config, dict) else {}
+    if settings:
+        deployment.parameters = deployment.parameters | {"config": settings}
+    schema = form.with_form(deployment._parameter_openapi_schema.model_dump(), settings)
+    deployment._parameter_openapi_schema = ParameterSchema(**schema)
+    return deployment
+
+
+def register(deployment: Deployment) -> UUID:
+    flow, new = deployment.flow, deployment.registration
+    schema = new.added_to(flow.parameters.model_dump_for_openapi())
+    # By module path, so that the flow loads wherever stepwell is installed, and no code is copied.
+    entrypoint = f"{flow.fn.__module__}.{flow.fn.__name__}"
+    with get_client(sync_client=True) as client:
+        try:
+            stored = client.read_deployment_by_name(deployment.full_name)
+        except ObjectNotFound:
+            return client.create_deployment(
+                client.create_flow(flow),
+                deployment.name,
+                description=new.description,
+                parameters={"config": new.settings} if new.settings else {},
+                schedules=[_to_create(new.schedule)] if new.schedule.cron else [],
+                entrypoint=entrypoint,
+                parameter_openapi_schema=schema,
+                enforce_parameter_schema=True,
+            )
+        if stored.parameter_openapi_schema == schema:
+            return stored.id
+        old = _last_registration(client, stored)
+        _merge_schedules(client, stored, old, new)
+        changes: dict[str, Any] = {"paused": False} if old.paused_by_up else {}
+        if new.description != old.description and stored.description in (old.description, None):
+            changes["description"] = new.description
+        if new.settings:
+            settings = _merge(old.settings, new.settings, form.as_shown(stored.parameters.get("config") or {}))
+            changes["parameters"] = stored.parameters | {"config": settings}
+        # Last, and in one request with the record: if this process dies before it, the next one merges again.
+        update = DeploymentUpdate(**changes, entrypoint=entrypoint, parameter_openapi_schema=schema)
+        client.update_deployment(stored.id, update)
+        return stored.id
+
+
+def pause_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> None:
+    """Notes that it was not the user who paused it, so that `register` resumes it. Drops the runs that are overdue."""
+    schema = stored.parameter_openapi_schema or {}
+    is_users_own = _RECORD not in schema and form.settings_in(schema)  # duplicated in the UI, or made by a program
+    if stored.paused or not stored.schedules or is_users_own:
+        return
+    if _RECORD in schema:
+        noted = schema | {_RECORD: schema[_RECORD] | {"paused_by_up": True}}
+        client.update_deployment(stored.id, DeploymentUpdate(paused=True, parameter_openapi_schema=noted))
+    # The client's own `pause_deployment` only sets the flag.
+    client.request("POST", "/deployments/{id}/pause_deployment", path_params={"id": stored.id})
+
+
+def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) -> Registration:
+    """The first release kept no record. It wrote the whole recipe at each start of `up`, and paused it at each end."""
+    if registration := Registration.stored_in(stored):
+        return registration
+    if stored.name == TERMINAL:
+        return _OF_TERMINAL
+    config = _config_before_edits(client, stored)
+    schedule = (config or stored.parameters.get("config") or {}).get("schedule") or {}
+    is_generated = re.fullmatch(r"Trains `.*` on `.*`\.", stored.description or "")
+    return Registration(
+        description=is_generated[0] if is_generated else "",
+        name=stored.name,
+        settings=form.as_shown(config),
+        schedule=Schedule.model_construct(**schedule),
+        paused_by_up=stored.paused,
     )
 
 
-def register(deployment: RunnerDeployment) -> UUID:
-    deployment_id = cast(UUID, deployment.apply())
-    if not deployment.schedules:  # Prefect would keep one that the recipe no longer has
-        with get_client(sync_client=True) as client:
-            for schedule in client.read_deployment_schedules(deployment_id):
-                client.delete_deployment_schedule(deployment_id, schedule.id)
-    return deployment_id
+def _config_before_edits(client: SyncPrefectClient, stored: DeploymentResponse) -> dict[str, Any]:
+    """Undoes the edits since `up` last created or resumed it. Empty if the server no longer has those events."""
+    wanted: Any = {
+        "event": {"name": ["prefect.deployment.created", "prefect.deployment.updated"]},
+        "resource": {"id": [f"prefect.deployment.{stored.id}"]},
+        "order": "DESC",
+    }
+    parameters = stored.parameters
+    for event in client.read_events(EventFilter(**wanted), limit=50).events:
+        updates = event.payload.get("updates", {})
+        if event.event.endswith("created") or updates.get("paused", {}).get("to") is False:
+            return dict(parameters.get("config") or {})
+        parameters = updates.get("parameters", {}).get("from", parameters)
+    return {}
 
 
-def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
-    # By module path, so that the flow loads wherever stepwell is installed, and no code is copied.
-    deployment = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)
-    deployment.name = name  # which Prefect cuts at its last dot
-    return deployment
+def _merge(old: Any, new: Any, stored: Any) -> Any:
+    """A setting that the recipe has changed takes the recipe's value. Any other keeps the one that is stored."""
+    if isinstance(new, dict) and isinstance(stored, dict):
+        before = old if isinstance(old, dict) else {}
+        values = {key: _merge(*(each.get(key, _ABSENT) for each in (before, new, stored))) for key in new | stored}
+        return {key: value for key, value in values.items() if value is not _ABSENT}
+    is_unknown = old is _ABSENT and stored is not _ABSENT
+    return stored if new == old or is_unknown else new
+
+
+def _merge_schedules(
+    client: SyncPrefectClient, stored: DeploymentResponse, old: Registration, new: Registration
+) -> None:
+    for each in stored.schedules:
+        # To change one setting for a schedule, the UI copies the whole recipe into it.
+        config = (each.parameters or {}).get("config")
+        if old.settings and isinstance(config, dict) and config.keys() >= old.settings.keys():
+            merged = _merge(old.settings, new.settings, form.as_shown(config))
+            if merged != config:
+                client.update_deployment_schedule(stored.id, each.id, parameters=each.parameters | {"config": merged})
+    ours = next((each for each in stored.schedules if each.slug == _SLUG), None)
+    if not ours and not Registration.stored_in(stored):  # the first release gave it no slug
+        ours = next((each for each in stored.schedules if not each.slug and _is(each, old.schedule)), None)
+        if ours:
+            client.update_deployment_schedule(stored.id, ours.id, slug=_SLUG)
+    if new.schedule == old.schedule:
+        return
+    if not new.schedule.cron:
+        if ours and _is(ours, old.schedule):
+            client.delete_deployment_schedule(stored.id, ours.id)
+    elif ours:
+        client.update_deployment_schedule(stored.id, ours.id, schedule=_to_create(new.schedule).schedule)
+    else:
+        client.create_deployment_schedules(stored.id, [_to_create(new.schedule)])
+
+
+def _is(stored: DeploymentSchedule, schedule: Schedule) -> bool:
+    rule = stored.schedule
+    return isinstance(rule, CronSchedule) and (rule.cron, rule.timezone) == (schedule.cron, schedule.timezone)
+
+
+def _to_create(schedule: Schedule) -> DeploymentScheduleCreate:
+    return DeploymentScheduleCreate(
+        schedule=CronSchedule(cron=str(schedule.cron), timezone=schedule.timezone), active=True, slug=_SLUG
+    )

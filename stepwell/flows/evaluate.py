@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
@@ -11,15 +12,17 @@ from pydantic import BaseModel
 from stepwell.algorithms.accuracy import Estimate, best_of_k, estimate
 from stepwell.algorithms.advantages import group_members
 from stepwell.algorithms.summaries import generated_lengths
-from stepwell.configs.paths import anchor_paths
 from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.errors import BadInput, Recoverable, RunFailed
 from stepwell.flows.inputs import Staged, stage_inputs
+from stepwell.flows.parameters import recipe_of_flow_run
 from stepwell.flows.prefect_client import UNREACHABLE, impatient
+from stepwell.flows.reporting.ending import saying_how_it_ends, skipped
 from stepwell.flows.session import start_fleet
 from stepwell.flows.train import deployed_run_in_turn
+from stepwell.flows.turns import Skipped
 from stepwell.records import files, markdown
 from stepwell.records.journal import Journal
 from stepwell.tasks.observer import Audience, Observer
@@ -51,15 +54,21 @@ class Evaluation(BaseModel, frozen=True):
         return [("accuracy", self.accuracy, *self.accuracy_ci), *passes]
 
 
-@flow(persist_result=False)
-def evaluate(config: Recipe) -> Evaluation:
+@flow(persist_result=False, validate_parameters=False)
+def evaluate(config: Recipe, overrides: str | None = None) -> Any:
     """Measures the accuracy and pass@k of `policy.model_name` on the validation rows.
 
     Args:
         config: The recipe.
+        overrides: Any other settings, one `key=value` on each line.
     """
-    with deployed_run_in_turn(), stage_inputs(anchor_paths(config).without_trainer(), Observer()) as staged:
-        return evaluate_in_flow(staged, Observer())
+    with saying_how_it_ends():
+        recipe = recipe_of_flow_run(config, overrides).without_trainer()
+        try:
+            with deployed_run_in_turn(), stage_inputs(recipe, Observer()) as staged:
+                return evaluate_in_flow(staged, Observer())
+        except Skipped:
+            return skipped()
 
 
 def evaluate_in_flow(staged: Staged, observer: Observer) -> Evaluation:

@@ -19,8 +19,10 @@ from stepwell.errors import RunFailed
 from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.liveness import mark_crashed_runs, showing_life
 from stepwell.flows.prefect_client import UNREACHABLE, deliver_reports, impatient, using
+from stepwell.flows.reporting.ending import STOPPED, saying_how_it_ends, stopped_if_unfinished
 from stepwell.flows.reporting.follower import Follower
 from stepwell.flows.services.prefect_server import PrefectApi
+from stepwell.records.views import RunResult
 from stepwell.tasks.observer import Observer
 from stepwell.tasks.phase import last_parent_task_run
 
@@ -43,14 +45,18 @@ def run_here(
         if callable(our_handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, our_handler)  # Prefect has replaced it
         try:
-            outcome.set_result(work())
+            with saying_how_it_ends():
+                outcome.set_result(result := work())
+                return stopped_if_unfinished(result) if isinstance(result, RunResult) else None
         except (KeyboardInterrupt, TerminationSignal):
-            outcome.set_exception(KeyboardInterrupt())
-            return Cancelled(message="Stopped. Retry goes on from the last finished step.")
+            if not outcome.done():
+                outcome.set_exception(KeyboardInterrupt())
+            return Cancelled(message=STOPPED)
         except Exception as error:
             outcome.set_exception(error)
             raise
 
+    observer.note(api.describe())
     with using(api):
         try:
             mark_crashed_runs()

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from prefect.runtime import deployment, flow_run
 
 from stepwell.flows.prefect_client import in_subflow
+from stepwell.flows.reporting.ending import saying_how_it_ends
 from stepwell.flows.reporting.links import prefect_ui
 from stepwell.flows.reporting.page import PageArtifacts, PageLog
 from stepwell.flows.session import TimeLimitReached
@@ -36,7 +37,6 @@ def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunRes
         run.begin_step(committed)
         finish(run, committed)
         if committed < run.num_steps:
-            log.note("Stopped at the time limit, with a checkpoint. Retry goes on from here.")
             raise TimeLimitReached
     return views.result(run.journal)
 
@@ -50,7 +50,7 @@ def _take_steps(run: Run, clock: "_TimeLimit", first: int, last: int) -> None:
                 clock.note_step(run.journal.metrics_of(n).get("timing/train/total_step_time", 0))
 
     if run.num_steps > STEPS_PER_SUBFLOW:
-        in_subflow("steps", f"steps {first}-{last}", steps)
+        in_subflow("steps", f"steps {first}-{last}", saying_how_it_ends()(steps))
     else:
         steps()
 

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import xxhash
 from prefect import flow
@@ -15,10 +16,14 @@ from stepwell.configs.recipe import Recipe
 from stepwell.errors import RunFailed, StepwellError
 from stepwell.flows.home import tracking_server
 from stepwell.flows.prefect_client import UNREACHABLE, impatient, in_subflow
+from stepwell.flows.reporting.ending import saying_how_it_ends, skipped
+from stepwell.flows.retry import is_retry, refuse_lost_sweep
 from stepwell.flows.train import deployed_run_in_turn, train_in_flow
+from stepwell.flows.turns import Skipped
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
-from stepwell.records.tracking.runs import group_run
+from stepwell.records.tracking.runs import log_ranking
+from stepwell.records.views import RunResult
 from stepwell.tasks.observer import Observer
 
 _LAST_STEPS = 5
@@ -51,17 +56,23 @@ def table_rows(standings: list[Standing]) -> list[list[object]]:
 
 
 @flow(persist_result=False)
-def sweep(trials: list[Trial], sweep_dir: str) -> list[Standing]:
+def sweep(trials: list[Trial], sweep_dir: str) -> Any:
     """Trains each trial in a folder of its own. Run again, it goes on where it was.
 
     Args:
         trials: The recipes.
         sweep_dir: The folder that holds their run folders.
     """
-    with deployed_run_in_turn():
-        standings = sweep_in_flow(trials, Path(sweep_dir), Observer())
-    raise_if_any_failed(standings)
-    return standings
+    with saying_how_it_ends():
+        folder = Path(sweep_dir)
+        refuse_lost_sweep(folder, [_run_dir(trial, folder) for trial in trials])
+        try:
+            with deployed_run_in_turn():
+                standings = sweep_in_flow(trials, folder, Observer())
+        except Skipped:
+            return skipped()
+        raise_if_any_failed(standings)
+        return standings
 
 
 def raise_if_any_failed(standings: list[Standing]) -> None:
@@ -85,10 +96,7 @@ def sweep_in_flow(trials: list[Trial], folder: Path, observer: Observer) -> list
     with suppress(*UNREACHABLE), impatient():
         create_markdown_artifact(ranking, "ranking")
     try:
-        client = (server := tracking_server()).connect()
-        parent = group_run(client, server.experiment_id(client, trials[0].config.logger.mlflow.experiment_name), group)
-        client.set_tag(parent.info.run_id, "mlflow.note.content", ranking[:5000])
-        client.log_text(parent.info.run_id, ranking, "ranking.md")
+        log_ranking(tracking_server(), trials[0].config.logger.mlflow.experiment_name, group, ranking)
     except Exception:  # MLflow's stores raise many unrelated types
         observer.warn("MLflow did not take the ranking. Once it is back, the same command adds it.")
     return standings
@@ -104,10 +112,17 @@ def _run_dir(trial: Trial, folder: Path) -> Path:
 def _train(trial: Trial, run_dir: Path, group: str, observer: Observer, began: float) -> Standing:
     settings = trial.config.model_dump()
     settings["logger"]["mlflow"]["group"] = group
-    try:
-        result = in_subflow("train", run_dir.name, lambda: train_in_flow(Recipe(**settings), run_dir, observer, began))
+    resuming = is_retry()  # of the sweep: each trial is a new subflow
+
+    @saying_how_it_ends()
+    def train() -> RunResult:
+        result = train_in_flow(Recipe(**settings), run_dir, observer, began, resuming=resuming)
         if result.model_dir is None:
             raise RunFailed(_OUT_OF_TIME)
+        return result
+
+    try:
+        result = in_subflow("train", run_dir.name, train)
     except StepwellError as error:
         observer.warn(f"{trial.settings}: {error}")
         return Standing(settings=trial.settings, run_dir=run_dir, problem=str(error).partition("\n")[0])

@@ -24,7 +24,7 @@ def jumping_the_queue() -> Iterator[None]:
 
 @contextmanager
 def taking_a_turn(scheduled_by: UUID | None, observer: Observer) -> Iterator[None]:
-    """`scheduled_by` is the deployment, if a schedule started the run. Its runs are skipped rather than piled up."""
+    """`scheduled_by` is the schedule that started the run, if one did. Its runs are skipped rather than piled up."""
     folder = home("turns")
     with ExitStack() as stack:
         try:

@@ -8,6 +8,7 @@ from typing import Any
 from stepwell.algorithms.schedules import learning_rate
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.recipe import Recipe
+from stepwell.configs.secrets import redact
 from stepwell.dataplane.weights import Version
 from stepwell.errors import Recoverable
 from stepwell.records.checkpoints import Checkpoints
@@ -74,5 +75,6 @@ class Run:
             return False
         self.attempt += 1
         self.failure = error, time.monotonic()
-        self.audience.warn(f"step {self.step}: {error.cause}. Trying again (attempt {self.attempt} of {limit}).")
+        cause = redact(error.cause)
+        self.audience.warn(f"step {self.step}: {cause}. Trying again (attempt {self.attempt} of {limit}).")
         return True

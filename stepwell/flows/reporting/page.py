@@ -1,6 +1,5 @@
 """A run's page in Prefect: a log line per step, progress, a summary and a link to MLflow."""
 
-import logging
 from typing import Any, Self
 from uuid import UUID
 
@@ -9,7 +8,6 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from stepwell.errors import StepwellError
 from stepwell.flows.prefect_client import impatient
 from stepwell.flows.reporting.follower import Follower
 from stepwell.flows.reporting.links import mlflow_ui
@@ -25,21 +23,6 @@ _IN_LINE = {
     "reply tokens": "train/mean_gen_tokens_per_sample",
     "seconds": "timing/train/total_step_time",
 }
-
-
-def _without_our_tracebacks(record: logging.LogRecord) -> bool:
-    """Our errors' messages are complete. Their tracebacks are pages of Prefect's own engine."""
-    if record.exc_info and isinstance(record.exc_info[1], StepwellError):
-        record.exc_info = None
-    return True
-
-
-def _is_worth_a_line(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith("Finished in state")
-
-
-for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_without_our_tracebacks)
 
 
 class PageLog(Observer):
@@ -79,11 +62,9 @@ class PageArtifacts:
 
     def __enter__(self) -> Self:
         self._follower = Follower(self._catch_up, every_s=4)
-        logging.getLogger("prefect.task_runs").addFilter(_is_worth_a_line)
         return self
 
     def __exit__(self, *_: object) -> None:
-        logging.getLogger("prefect.task_runs").removeFilter(_is_worth_a_line)
         self._follower.close(3)
 
     def _catch_up(self) -> None:

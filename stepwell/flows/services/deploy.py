@@ -1,34 +1,95 @@
-"""Registers the deployments that `stepwell up` serves."""
+"""Registers the deployments that `stepwell up` serves, and pauses their schedules while it doesn't."""
 
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import count
+from typing import Any
 
+import xxhash
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.exceptions import ObjectNotFound
 
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.errors import RunFailed
-from stepwell.flows.deployments import recipe_deployment, register, terminal_deployment
+from stepwell.flows.deployments import (
+    TERMINAL,
+    Registration,
+    pause_schedules,
+    recipe_deployment,
+    register,
+    terminal_deployment,
+)
 from stepwell.flows.evaluate import evaluate
+from stepwell.flows.home import home
 from stepwell.flows.prefect_client import UNREACHABLE, impatient
 from stepwell.flows.services.prefect_server import PrefectApi
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
 
+_PAGE = 100
+
 
 def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list[str]:
-    """Schedules are paused again when `stack` closes: with no runner, their runs would only pile up."""
+    """Returns the deployments to serve: those of earlier starts too, so that their runs can be retried.
+
+    Only the schedules of `recipes` start runs, and only until `stack` closes: with no runner, they would pile up.
+    """
+    owner = xxhash.xxh3_64_hexdigest(f"{socket.gethostname()}:{home()}".encode())
+    deployments = [recipe_deployment(train, recipe, owner) for recipe in recipes]
+    deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
 
     def pause() -> None:
-        with suppress(*UNREACHABLE), impatient(), get_client(sync_client=True) as client:
+        with suppress(*UNREACHABLE), impatient(retries=1), get_client(sync_client=True) as client:
             for each in ids[: len(recipes)]:
-                client.pause_deployment(each)
+                with suppress(ObjectNotFound):
+                    pause_schedules(client, client.read_deployment(each))
 
-    deployments = [recipe_deployment(train, recipe) for recipe in recipes]
-    deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
     try:
+        with get_client(sync_client=True) as client:
+            names = {recipe.name for recipe in recipes}
+            earlier = [each for each in _stored(client) if each.name in names or _is_ours(client, each, owner, api)]
+            for each in earlier:
+                registration = Registration.stored_in(each)
+                was_left_running = not (registration and registration.paused_by_up)  # by an `up` that was killed
+                if was_left_running or each.name in names:
+                    pause_schedules(client, each)
         ids = [register(deployment) for deployment in deployments]
     except UNREACHABLE as error:
         raise RunFailed(f"Prefect at {redact(api.url)} did not take the deployments: {redact(str(error))}") from None
     stack.callback(pause)
-    return [deployment.full_name for deployment in deployments]
+    served = [deployment.full_name for deployment in deployments] + [f"{train.name}/{each.name}" for each in earlier]
+    return list(dict.fromkeys(served))
+
+
+def _stored(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
+    """The deployments of recipes that wait for a runner, and not for a work pool."""
+    named: Any = {"any_": [train.name]}
+    for offset in count(0, _PAGE):
+        page = client.read_deployments(flow_filter=FlowFilter(name=named), limit=_PAGE, offset=offset)
+        for each in page:
+            if each.entrypoint == "stepwell.flows.train.train" and not each.work_pool_name and each.name != TERMINAL:
+                yield each
+        if len(page) < _PAGE:
+            return
+
+
+def _is_ours(client: SyncPrefectClient, stored: DeploymentResponse, owner: str, api: PrefectApi) -> bool:
+    """On a team's server, it is ours if this home registered it or ran one of its latest runs."""
+    if api.is_ours:
+        return True
+    if registration := Registration.stored_in(stored):
+        return registration.owner == owner
+    its_own: Any = {"any_": [stored.id]}
+    started: Any = {"is_null_": False}
+    runs = client.read_flow_runs(
+        deployment_filter=DeploymentFilter(id=its_own),
+        flow_run_filter=FlowRunFilter(start_time=started),
+        sort=FlowRunSort.START_TIME_DESC,
+    )
+    return any((home("folders") / str(run.id)).exists() for run in runs)

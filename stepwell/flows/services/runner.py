@@ -72,8 +72,9 @@ async def _serve(names: list[str]) -> None:
     runner = _Runner(name="stepwell", query_seconds=2, prefetch_seconds=2, limit=None, pause_on_shutdown=False)
     async with get_client() as client:
         for name in names:
-            deployment = await client.read_deployment_by_name(name)
-            runner._deployment_registry.register_deployment(deployment.id, deployment.name)
+            with suppress(ObjectNotFound):  # deleted in the UI before this runner replaced one that died
+                deployment = await client.read_deployment_by_name(name)
+                runner._deployment_registry.register_deployment(deployment.id, deployment.name)
     await runner.start()
 
 

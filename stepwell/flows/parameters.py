@@ -1,0 +1,82 @@
+"""Makes a recipe of a flow run's parameters, which may give as little as one setting."""
+
+from typing import Any
+
+from prefect import get_client, get_run_logger
+from prefect.utilities.schema_tools import HydrationContext, HydrationError, hydrate
+
+from stepwell.configs import form
+from stepwell.configs.loader import merge, recipe_from
+from stepwell.configs.paths import anchor_paths
+from stepwell.configs.recipe import Recipe, flatten
+from stepwell.errors import BadInput
+from stepwell.flows.deployments import Registration
+from stepwell.flows.retry import has_trained_before, this_flow_run
+
+Settings = dict[str, Any]
+
+
+def recipe_of_call(config: Recipe | Settings, overrides: str | None) -> Recipe:
+    """With nothing to fill in from but the defaults."""
+    lines = [line.strip() for line in (overrides or "").splitlines() if line.strip()]
+    if isinstance(config, Recipe) and not lines:
+        return anchor_paths(config)
+    return recipe_from(config.model_dump(mode="json") if isinstance(config, Recipe) else config, lines)
+
+
+def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Recipe:
+    """What `config` leaves out comes from the deployment's parameters, or else from its recipe."""
+    run = this_flow_run()
+    if isinstance(config, Recipe) or not run.deployment_id:
+        return recipe_of_call(config, overrides)
+    with get_client(sync_client=True) as client:
+        if "__prefect_kind" in repr(given := {"config": config, "overrides": overrides}):
+            given = _hydrated(given, {variable.name: variable.value for variable in client.read_variables()})
+        settings, overrides = given.get("config", {}), given.get("overrides")
+        if not isinstance(settings, dict) or not isinstance(overrides, str | None):
+            raise BadInput("config should be a map of settings, and overrides text with one key=value on each line.")
+        if has_trained_before():
+            return recipe_of_call(settings, overrides)
+        deployment = client.read_deployment(run.deployment_id)
+        of_recipe = form.settings_in(deployment.parameter_openapi_schema or {})
+        settings = _filled(settings, _filled(deployment.parameters.get("config") or {}, of_recipe))
+        recipe = recipe_of_call(settings, overrides)
+        if (
+            settings != config
+        ):  # so that the run's page shows all of it, and Retry gets the same after the recipe changes
+            client.update_flow_run(run.id, parameters=run.parameters | {"config": settings})
+    if registration := Registration.stored_in(deployment):
+        _check_schedule(recipe, registration)
+    if of_recipe:
+        _say_what_differs(recipe, of_recipe)
+    return recipe
+
+
+def _hydrated(parameters: dict[str, Any], variables: dict[str, Any]) -> dict[str, Any]:
+    """The server decodes the form's JSON boxes and variables for a single run, but not in a schedule's parameters."""
+    context = HydrationContext(workspace_variables=variables, render_workspace_variables=True, raise_on_error=True)
+    try:
+        return hydrate(parameters, context)
+    except HydrationError as error:
+        raise BadInput(f"the schedule's parameters can't be read: {error.message}") from None
+
+
+def _filled(settings: Settings, base: Settings) -> Settings:
+    """A whole recipe is taken as it is, so that it gets none of the other's `extra`."""
+    merged: Settings = merge(base, settings)
+    return settings if form.is_whole(settings, base) else merged
+
+
+def _check_schedule(recipe: Recipe, registration: Registration) -> None:
+    if not recipe.schedule.cron or recipe.schedule == registration.schedule or registration.name is None:
+        return
+    remedy = "Add a schedule on the deployment's page, or set it in the recipe file and start `stepwell up` again."
+    if recipe.name == registration.name:
+        raise BadInput(f"a run can't set `schedule`. {remedy}")
+    get_run_logger().warning(f"The `schedule` of the recipe {recipe.name} starts no further runs. {remedy}")
+
+
+def _say_what_differs(recipe: Recipe, of_recipe: Settings) -> None:
+    theirs, ours = flatten(of_recipe), flatten(form.as_shown(recipe.public()))
+    if changes := [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]:
+        get_run_logger().info("Settings that differ from the recipe: %s", ", ".join(changes))

@@ -1,0 +1,93 @@
+"""How a flow run's end is shown in Prefect: its state, and the last entry of its log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import State, get_run_logger
+from prefect.exceptions import Abort, TerminationSignal
+from prefect.runtime import flow_run
+from prefect.states import Cancelled
+
+from stepwell.configs.secrets import redact
+from stepwell.errors import Recoverable, StepwellError
+from stepwell.records.views import RunResult
+
+STOPPED = "Stopped. Retry goes on from the last finished step."
+
+# What Prefect's engines log about a fault that we report ourselves, with its own frames and with `\n` for line breaks.
+_ENGINE_LINES = (
+    "Task run failed with",
+    "Crash detected!",
+    "Encountered exception during execution",
+    "Engine execution",
+    "Flow run was cancelled",
+    "Finished in state",
+)
+_has_said_its_end: dict[str, bool] = {}
+"""By the id of each of our flow runs in this process. The logs of a user's own flows are left alone."""
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    has_said = _has_said_its_end.get(str(getattr(record, "flow_run_id", None)))
+    is_covered = has_said or (has_said is not None and record.name == "prefect.task_runs")
+    return not (is_covered and str(record.msg).startswith(_ENGINE_LINES))
+
+
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_is_worth_a_line)
+
+
+class EndedEarly(Abort):
+    """The data of a state that is neither a success nor a fault.
+
+    Prefect raises the data of any state but Completed. An `Abort` ends a runner's or a worker's process with status 0,
+    and with no error in the log.
+    """
+
+    def __init__(self, result: RunResult | None = None) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+@contextmanager
+def saying_how_it_ends() -> Iterator[None]:
+    """Around the whole body of a flow, so that what stopped it is said once, and last."""
+    _has_said_its_end[str(flow_run.id)] = False
+    try:
+        yield
+    except (KeyboardInterrupt, TerminationSignal):
+        _say_last(logging.INFO, STOPPED)
+        raise
+    except Recoverable as error:  # from a subflow of steps, whose parent then gives the whole message
+        _say_last(logging.ERROR, error.cause)
+        raise
+    except StepwellError as error:
+        _say_last(logging.ERROR, str(error))
+        raise
+    except Exception as error:
+        get_run_logger().exception("The traceback of an unexpected error:")
+        _say_last(logging.ERROR, f"{type(error).__name__}: {error}\nRetry goes on from the last finished step.")
+        raise
+
+
+def skipped() -> State[Any]:
+    return _ended_early("Skipped", "Skipped, because this schedule's previous run has not ended.", None)
+
+
+def stopped_if_unfinished(result: RunResult) -> State[Any] | None:
+    if result.model_dir:
+        return None
+    message = f"Stopped at the time limit after step {result.step}, with a checkpoint. Retry goes on from there."
+    return _ended_early("Stopped", message, result)
+
+
+def _ended_early(name: str, message: str, result: RunResult | None) -> State[Any]:
+    _say_last(logging.INFO, message)
+    return Cancelled(name=name, message=message, data=EndedEarly(result))
+
+
+def _say_last(level: int, text: str) -> None:
+    get_run_logger().log(level, "%s", redact(text))
+    _has_said_its_end[str(flow_run.id)] = True

@@ -1,0 +1,82 @@
+"""Retry starts a flow run again from the top. It must find the folders that the earlier attempts trained in."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+
+from stepwell.configs.paths import user_path
+from stepwell.errors import BadInput
+from stepwell.flows.home import home, runs_folder
+from stepwell.records import files
+
+
+def this_flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return context.flow_run
+
+
+def is_retry() -> bool:
+    return this_flow_run().run_count > 1
+
+
+def has_trained_before() -> bool:
+    """False also for a Retry of a run that was skipped, cancelled or refused before it had a folder."""
+    return is_retry() and _has_trained(this_flow_run().id)
+
+
+def folder_of_flow_run(name: str) -> Path | None:
+    """A new one for each flow run of a deployment, and the same again on Retry, wherever the runner then is."""
+    run = this_flow_run()
+    if not run.deployment_id:
+        return None
+    note = home("folders") / str(run.id)
+    if not note.exists():
+        folder = runs_folder().absolute() / f"{name}-{run.expected_start_time:%Y%m%d}-{run.id.hex[-6:]}"
+        files.replace(note, bytes(folder))
+    return Path(note.read_text())
+
+
+def refuse_lost_run(folder: Path) -> None:
+    if _is_gone(folder) and has_trained_before():
+        raise BadInput(
+            f"{folder} no longer holds this run, so Retry can't go on with it. Move the folder back and Retry again, "
+            "or go on where it is now with `stepwell resume NEW_FOLDER`. If it was deleted, start a new run."
+        )
+
+
+def refuse_lost_sweep(folder: Path, run_dirs: list[Path]) -> None:
+    if not is_retry():
+        return
+    with get_client(sync_client=True) as client:
+        for run_dir in filter(_is_gone, run_dirs):
+            its_own: Any = {"parent_flow_run_id": {"any_": [this_flow_run().id]}, "name": {"any_": [run_dir.name]}}
+            subflows = client.read_flow_runs(flow_run_filter=FlowRunFilter(**its_own))
+            if any((each.state and each.state.is_completed()) or _has_trained(each.id) for each in subflows):
+                raise BadInput(
+                    f"{run_dir} no longer holds its run, so Retry can't go on with the sweep. Move the folder back and "
+                    "Retry again, or repeat the `stepwell sweep` command with `--run-dir NEW_FOLDER` if all of it has "
+                    f"moved. With `--run-dir {shlex.quote(str(folder))}`, it trains the missing runs from step 1."
+                )
+
+
+def _is_gone(folder: Path) -> bool:
+    """A folder that is there but damaged is for `claim_folder` to explain."""
+    return not any((user_path(folder) / name).exists() for name in ("run.json", "journal"))
+
+
+def _has_trained(flow_run_id: UUID) -> bool:
+    """Asked of Prefect, because Retry may start on another machine. A run reports its progress once it has a folder."""
+    own: Any = {"any_": [flow_run_id]}
+    progress: Any = {"any_": ["progress"]}
+    with get_client(sync_client=True) as client:
+        return bool(
+            client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=own, key=progress), limit=1)
+            or client.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=own), limit=1)
+        )
