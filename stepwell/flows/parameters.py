@@ -3,7 +3,7 @@
 from typing import Any
 
 from prefect import get_client, get_run_logger
-from prefect.utilities.schema_tools import HydrationContext, HydrationError, hydrate
+from pydantic_core import to_jsonable_python
 
 from stepwell.configs import form
 from stepwell.configs.loader import merge, recipe_from
@@ -21,7 +21,7 @@ def recipe_of_call(config: Recipe | Settings, overrides: str | None) -> Recipe:
     lines = [line.strip() for line in (overrides or "").splitlines() if line.strip()]
     if isinstance(config, Recipe) and not lines:
         return anchor_paths(config)
-    return recipe_from(config.model_dump(mode="json") if isinstance(config, Recipe) else config, lines)
+    return recipe_from(to_jsonable_python(config, fallback=str), lines)
 
 
 def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Recipe:
@@ -54,6 +54,9 @@ def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Reci
 
 def _hydrated(parameters: dict[str, Any], variables: dict[str, Any]) -> dict[str, Any]:
     """The server decodes the form's JSON boxes and variables for a single run, but not in a schedule's parameters."""
+    # This imports SQLAlchemy. A terminal run imports this module while MLflow's thread does that too, and both fail.
+    from prefect.utilities.schema_tools import HydrationContext, HydrationError, hydrate
+
     context = HydrationContext(workspace_variables=variables, render_workspace_variables=True, raise_on_error=True)
     try:
         return hydrate(parameters, context)
