@@ -41,7 +41,7 @@ class Registration(BaseModel, frozen=True):
     settings: dict[str, Any] = {}
     schedule: Schedule = Schedule()
     owner: str | None = None
-    """Which `stepwell up` serves it, since several may share a server."""
+    """The id of the `STEPWELL_HOME` whose `stepwell up` serves it, since several may share a server."""
     paused_by_up: bool = False
 
     @classmethod

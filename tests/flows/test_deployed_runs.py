@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+import sys
 import uuid
 from contextlib import ExitStack, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
@@ -10,6 +12,7 @@ import pytest
 from prefect import flow
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter, LogFilter
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogWorker
 from prefect.logging.loggers import flow_run_logger
@@ -19,7 +22,6 @@ from stepwell.errors import RewardRaised, RunFailed, StepwellError
 from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.home import home
 from stepwell.flows.launch import launch
-from stepwell.flows.reporting.ending import EndedEarly
 from stepwell.flows.services.deploy import deploy
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
@@ -59,7 +61,7 @@ class Runner:
         """Starts it, or retries it. Returns its state."""
         self.client.set_flow_run_state(flow_run_id, Pending(), force=True)
         flow_run = self.client.read_flow_run(flow_run_id)
-        with without_ray(Runtime([])), suppress(StepwellError, EndedEarly):
+        with without_ray(Runtime([])), suppress(StepwellError, Abort):
             run_flow(entrypoint, flow_run, error_logger=flow_run_logger(flow_run))
         return self.client.read_flow_run(flow_run_id).state
 
@@ -247,3 +249,8 @@ def test_a_cause_ends_with_the_last_exceptions_own_text(trace, text):
         f"reward f raised\nTraceback (most recent call last):\n  File 'r.py'\n    a: int = f()\n{trace}"
     )
     assert error.cause == f"reward f raised{text}"
+
+
+def test_importing_the_flows_does_not_race_mlflows_thread_for_sqlalchemy():
+    code = "import sys, stepwell.flows.here, stepwell.flows.sweep; print('sqlalchemy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

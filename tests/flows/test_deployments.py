@@ -165,11 +165,11 @@ def test_the_runs_that_a_killed_up_missed_are_dropped(served):
     assert due() == [by_hand.id]
 
 
-def test_an_earlier_recipe_is_still_served_but_not_scheduled_and_a_colleagues_is_left_alone(served, monkeypatch):
+def test_an_earlier_recipe_is_served_without_its_schedule_and_a_colleagues_is_left_alone(served, monkeypatch, tmp_path):
     served.api = replace(served.api, is_ours=False)
     served.start(NIGHTLY)
     with monkeypatch.context() as patch:
-        patch.setattr("socket.gethostname", lambda: "a-colleagues-machine")
+        patch.setenv("STEPWELL_HOME", str(tmp_path))
         assert f"train/{served.name}" not in deploy([], served.api, ExitStack()) and not served.stored.paused
     assert f"train/{served.name}" in deploy([], served.api, ExitStack()) and served.stored.paused
     served.start(NIGHTLY)

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect import State, get_run_logger
-from prefect.exceptions import Abort, TerminationSignal
+from prefect.exceptions import Abort, CancelledRun, TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Cancelled
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import Recoverable, StepwellError
+from stepwell.flows.retry import this_flow_run
 from stepwell.records.views import RunResult
 
 STOPPED = "Stopped. Retry goes on from the last finished step."
@@ -39,15 +40,11 @@ for _name in ("prefect.flow_runs", "prefect.task_runs"):
     logging.getLogger(_name).addFilter(_is_worth_a_line)
 
 
-class EndedEarly(Abort):
-    """The data of a state that is neither a success nor a fault.
+class EndedEarly(CancelledRun):
+    """What Prefect raises to the caller of a flow that ended with neither a success nor a fault."""
 
-    Prefect raises the data of any state but Completed. An `Abort` ends a runner's or a worker's process with status 0,
-    and with no error in the log.
-    """
-
-    def __init__(self, result: RunResult | None = None) -> None:
-        super().__init__(result)
+    def __init__(self, message: str, result: RunResult | None = None) -> None:
+        super().__init__(message)
         self.result = result
 
 
@@ -85,7 +82,9 @@ def stopped_if_unfinished(result: RunResult) -> State[Any] | None:
 
 def _ended_early(name: str, message: str, result: RunResult | None) -> State[Any]:
     _say_last(logging.INFO, message)
-    return Cancelled(name=name, message=message, data=EndedEarly(result))
+    # Prefect raises this data. Only an `Abort` ends a runner's or worker's process with status 0 and no logged error.
+    data = Abort(message) if this_flow_run().deployment_id else EndedEarly(message, result)
+    return Cancelled(name=name, message=message, data=data)
 
 
 def _say_last(level: int, text: str) -> None:

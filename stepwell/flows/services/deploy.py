@@ -1,12 +1,11 @@
 """Registers the deployments that `stepwell up` serves, and pauses their schedules while it doesn't."""
 
-import socket
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
 
-import xxhash
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter
@@ -31,6 +30,7 @@ from stepwell.flows.prefect_client import UNREACHABLE, impatient
 from stepwell.flows.services.prefect_server import PrefectApi
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
+from stepwell.records import files
 
 _PAGE = 100
 
@@ -40,7 +40,7 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list
 
     Only the schedules of `recipes` start runs, and only until `stack` closes: with no runner, they would pile up.
     """
-    owner = xxhash.xxh3_64_hexdigest(f"{socket.gethostname()}:{home()}".encode())
+    owner = _id_of_home()
     deployments = [recipe_deployment(train, recipe, owner) for recipe in recipes]
     deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
 
@@ -65,6 +65,14 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list
     stack.callback(pause)
     served = [deployment.full_name for deployment in deployments] + [f"{train.name}/{each.name}" for each in earlier]
     return list(dict.fromkeys(served))
+
+
+def _id_of_home() -> str:
+    """Random, because colleagues' homes may have the same path, and one home may be used from several hosts."""
+    file = home("up") / "id"
+    if not file.exists():
+        files.replace(file, uuid.uuid4().hex.encode())
+    return file.read_text(errors="replace")
 
 
 def _stored(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
