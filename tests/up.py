@@ -62,6 +62,22 @@ class Up(Project):
             "flow_runs/filter", deployments={"name": {"any_": [deployment]}}, sort="EXPECTED_START_TIME_ASC"
         )
 
+    def deployment(self, name):
+        return self.api(f"deployments/name/train/{name}")
+
+    def logs_of(self, flow_run_id, ending):
+        """Once an entry that holds `ending` has arrived."""
+
+        def logs():
+            found = self.api("logs/filter", logs={"flow_run_id": {"any_": [flow_run_id]}})
+            return any(ending in log["message"] for log in found) and found
+
+        return wait_until(logs, every_s=0.5)
+
+    def assert_ends_quietly(self, flow_run_id, ending):
+        logs = self.logs_of(flow_run_id, ending)
+        assert ending in logs[-1]["message"] and [log for log in logs if log["level"] >= 40] == []
+
     def wait_for_state(self, flow_run_id, *names):
         def state():
             with suppress(httpx.HTTPError):
@@ -83,3 +99,7 @@ class Up(Project):
             with suppress(psutil.Error):
                 found += [process] if word in " ".join(process.cmdline()[3:5]) else []
         return found
+
+    def flow_run_processes(self):
+        (runner,) = self.processes_named("flows.services.runner")
+        return still_running(runner.children())

@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 
 from stepwell.flows.prefect_client import using
 from stepwell.flows.services.prefect_server import answers
-from stepwell.records import views
+from stepwell.records import lock, views
+from stepwell.records.identity import recipe_of
 from tests.inprocess import train
 from tests.project import Project, descendants, free_port, mlflow_steps, still_running, wait_until
 from tests.up import Up
@@ -32,8 +33,11 @@ def clean(tmp_path_factory, tiny_model, prefect_server):
 def up(tmp_path_factory, tiny_model):
     up = Up(tmp_path_factory.mktemp("up"), tiny_model)
     up.write("broken")
-    up.cli("train", "recipe.yaml", "--run-dir", "run", expect=1)
-    up.begin("recipe.yaml")
+    output = up.cli("train", "recipe.yaml", "--run-dir", "run", expect=1)
+    assert "Prefect: embedded" in output and output.count(": the grader is down. Trying again") == 2
+    up.write("yearly.yaml", 'defaults: recipe.yaml\nschedule: {cron: "0 0 29 2 *"}')
+    up.write("retired.yaml", "defaults: recipe.yaml")
+    up.begin("recipe.yaml", "yearly.yaml", "retired.yaml")
     yield up
     up.end()
 
@@ -43,26 +47,47 @@ def assert_completed_as(journal, clean):
     assert mlflow_steps(journal) == [1, 2, 3, 4] and journal.mlflow_links.numbers() == [1]
 
 
+def retype(box, text):
+    box.clear()
+    box.press_sequentially(text)
+
+
 def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
     assert up.prefect in up.greeting and up.mlflow in up.greeting
-    page.goto(f"{up.prefect}/deployments/deployment/{up.api('deployments/name/train/recipe')['id']}/run")
-    steps = page.get_by_text("Steps to train.").locator("xpath=following::input[1]")
+    page.goto(f"{up.prefect}/deployments/deployment/{up.deployment('recipe')['id']}/run")
+    rate, steps, prompts, overrides = (
+        page.get_by_text(text).locator("xpath=following::textarea[1]")
+        for text in ("Learning rate.", "Steps to train.", "Prompts in a step's batch.", "Any other settings")
+    )
     expect(steps).to_have_value("4")
-    steps.fill("0")
+    assert page.locator("form").bounding_box()["height"] < 1800 and page.get_by_text("cron").count() == 0
+    retype(rate, "10e-3")
+    retype(prompts, "")
+    retype(overrides, "logger.num_samples=3")
+    retype(steps, "0")
     page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_text("0 is less than the minimum of 1").first).to_be_visible()
+    expect(page.get_by_text("A whole number of at least 1 as grpo.max_num_steps")).to_be_in_viewport()
+    expect(page.get_by_role("button", name="Submit")).to_be_in_viewport()
     assert up.runs_of("recipe") == []
-    steps.fill("4")
+    retype(steps, "0_4")
+    expect(page.get_by_text("was expected")).to_have_count(0)
     page.get_by_role("button", name="Submit").click()
     flow_run = wait_until(lambda: up.runs_of("recipe"), every_s=1)[0]["id"]
     page.goto("about:blank")  # drawing takes a whole core
     up.wait_for_state(flow_run, "Failed")
     journal = up.journal_of(flow_run)
     assert journal.commits.numbers() == [1]
+    assert recipe_of(journal.starts.last()) == up.recipe("logger.num_samples=3")
+    assert up.api(f"flow_runs/{flow_run}")["parameters"]["config"]["policy"]["optimizer"]["lr"] == "10e-3"
+    wait_until(lambda: not up.flow_run_processes())
+    logs = up.logs_of(flow_run, "gave up")
+    assert [log for log in logs if log["level"] >= 40] == logs[-1:]
+    assert logs[-1]["message"].endswith("\nConnectionError: the grader is down")
 
     (up.folder / "broken").unlink()
     page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
     expect(page.get_by_text("step 1/4: reward")).to_be_visible()
+    expect(page.get_by_text(": the grader is down. Trying again")).to_have_count(2)
     page.get_by_role("button", name="Retry").first.click()
     with page.expect_response("**/set_state"):
         page.get_by_role("dialog").get_by_role("button", name="Retry").click()
@@ -90,6 +115,45 @@ def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
     expect(page.get_by_text("(train/reward)")).to_have_count(2)
 
 
+def test_changes_in_the_ui_outlast_a_restart_and_a_cancelled_run_of_a_retired_recipe_is_retried(up, page):
+    wait_until(lambda: answers(f"{up.prefect}/api/health"))
+    yearly = up.deployment("yearly")["id"]
+    page.goto(f"{up.prefect}/deployments/deployment/{yearly}")
+    with page.expect_response("**/schedules/*"):
+        page.locator(".deployment-schedule-fieldset").get_by_role("switch").locator("visible=true").click()
+    page.get_by_role("button", name="Schedule", exact=True).locator("visible=true").click()
+    with page.expect_response("**/schedules"):
+        page.get_by_role("dialog").get_by_role("button", name="Save").click()
+    page.goto(f"{up.prefect}/deployments/deployment/{yearly}/edit")
+    retype(page.get_by_text("Learning rate.").locator("xpath=following::textarea[1]"), "5e-4")
+    with page.expect_response(lambda response: response.request.method == "PATCH"):
+        page.get_by_role("button", name="Save").click(delay=100)
+    page.goto("about:blank")
+    schedules = {each["id"]: each["active"] for each in up.deployment("yearly")["schedules"]}
+    assert sorted(schedules.values()) == [False, True]
+
+    wait_until(lambda: not up.flow_run_processes())
+    with lock.holding(up.folder / "home/turns/machine"):
+        parameters = {"overrides": "data.train=missing.jsonl"}
+        flow_run = up.api(f"deployments/{up.deployment('retired')['id']}/create_flow_run", parameters=parameters)["id"]
+        up.logs_of(flow_run, "Waiting for another run")
+        up.set_state(flow_run, "CANCELLING")
+        up.wait_for_state(flow_run, "Cancelled")
+    up.end()
+    up.write("yearly.yaml", 'defaults: recipe.yaml\nschedule: {cron: "0 0 29 2 *"}\ngrpo: {seed: 5}')
+    up.begin("recipe.yaml", "yearly.yaml")
+
+    after = up.deployment("yearly")
+    assert {each["id"]: each["active"] for each in after["schedules"]} == schedules and not after["paused"]
+    config = after["parameters"]["config"]
+    assert (config["policy"]["optimizer"]["lr"], config["grpo"]["seed"]) == ("5e-4", "5")
+    up.assert_ends_quietly(flow_run, "Stopped.")
+    up.set_state(flow_run, "SCHEDULED")
+    up.wait_for_state(flow_run, "Failed")
+    assert "missing.jsonl" in up.api(f"flow_runs/{flow_run}")["state"]["message"]
+    httpx.delete(f"{up.prefect}/api/deployments/{yearly}").raise_for_status()  # or its new schedule may start a run
+
+
 @pytest.mark.extended
 def test_a_terminal_run_is_retried_and_cancelled_from_the_ui_and_outlasts_an_outage(up, clean):
     earlier = up.status()["prefect"]["flow_run_id"]
@@ -103,6 +167,7 @@ def test_a_terminal_run_is_retried_and_cancelled_from_the_ui_and_outlasts_an_out
     assert "stepwell resume" in driver.communicate()[0]
     up.wait_for_state(flow_run, "Cancelled")
     assert (up.status()["state"], still_running(processes)) == ("stopped", [])
+    up.assert_ends_quietly(flow_run, "Stopped.")
 
     up.set_state(flow_run, "SCHEDULED")
     up.wait_for_step(3)
@@ -138,6 +203,7 @@ def test_a_run_whose_processes_are_all_killed_turns_crashed_and_cancel_frees_the
     up.wait_for_state(flow_run, "Cancelled")
     wait_until(lambda: not still_running(workers) and views.status(journal)["state"] == "stopped")
     assert len(workers) == 4 and journal.starts.numbers() == [1, 2]
+    up.assert_ends_quietly(flow_run, "Stopped.")
 
 
 def test_the_servers_listen_on_loopback_and_refuse_other_pages(up):
@@ -177,8 +243,8 @@ def test_a_schedule_fires_behind_a_password_and_runs_never_compete(tmp_path, tin
         wait_until(lambda: 1 in journal.commits)
         by_hand = up.api(f"deployments/{deployment['id']}/create_flow_run")["id"]
         up.wait_for_state(second["id"], "Skipped")
-        only = {"flow_run_id": {"any_": [by_hand]}}
-        wait_until(lambda: "Waiting for another run" in str(up.api("logs/filter", logs=only)), every_s=0.5)
+        up.logs_of(by_hand, "Waiting for another run")
+        up.assert_ends_quietly(second["id"], "Skipped")
         assert list(up.folder.glob("runs/*")) == [journal.folder]
     finally:
         up.end()
