@@ -26,7 +26,7 @@ from stepwell.workers.keeper import Service
 from stepwell.workers.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
 from tests.mlflows import unavailable
-from tests.project import free_port, mlflow_of, wait_until
+from tests.project import free_port, mlflow_of, mlflow_steps, wait_until
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -57,7 +57,12 @@ def test_the_final_model_is_registered_and_loads_through_mlflow(project, name, p
 
 def test_a_run_has_traces_system_metrics_a_picture_and_a_link_to_prefect(project, point_mlflow_at):
     recipe = project.recipe("logger.mlflow.trace_period=3", "logger.num_samples=2", "data.validation=null")
-    train(recipe, project.run_dir, runtime=Runtime([], draws=True))
+
+    def has_system_metrics():  # which only a run that is still going gets
+        return project.journal.mlflow_links.last() and mlflow_steps(project.journal, "system/disk_usage_percentage")
+
+    hold = Fault("trainer.update", 4, kind=lambda _: wait_until(has_system_metrics))
+    train(recipe, project.run_dir, runtime=Runtime([hold], draws=True))
     point_mlflow_at(project.journal)
     client, run_id = mlflow_of(project.journal)
     run = client.get_run(run_id)

@@ -185,7 +185,11 @@ def test_a_killed_driver_s_run_is_ended_and_a_live_one_s_is_not(project, request
         assert abandoned_notes(note.parent, tracking_server()) == []
         assert client.get_run(run_id).info.status == "RUNNING"
         driver.kill()
-    wait_until(lambda: end_abandoned_runs() or not note.exists())
+    if is_embedded:
+        train(project.recipe("grpo.max_num_steps=1"), project.folder / "next")
+        wait_until(lambda: not note.exists())
+    else:  # as `stepwell up` does
+        wait_until(lambda: end_abandoned_runs() or not note.exists())
     run = client.get_run(run_id)
     assert (run.info.status, run.data.tags["stepwell.state"]) == ("KILLED", "failed: its driver was killed")
 

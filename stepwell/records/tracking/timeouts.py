@@ -29,8 +29,8 @@ def _give_transfers_time() -> None:
 
     def with_timeout(host: Any, endpoint: str, method: str, **options: Any) -> Any:
         seconds = 0
-        if method == "PUT" and hasattr(file := options.get("data"), "fileno"):
-            seconds = _LEAST_UPLOAD_S + os.fstat(file.fileno()).st_size // _SLOWEST_BYTES_PER_S
+        if method == "PUT" and hasattr(options.get("data"), "fileno"):
+            seconds = _LEAST_UPLOAD_S + os.fstat(options["data"].fileno()).st_size // _SLOWEST_BYTES_PER_S
         elif options.get("stream") or "/mpu/complete" in endpoint:
             seconds = _UNKNOWN_SIZE_S
         if seconds > int(os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", 0)):
