@@ -17,8 +17,8 @@ from stepwell.errors import BadInput
 from stepwell.workers.model_files import CONFIG, missing_file, weight_names
 
 _TEMPLATES = "additional_chat_templates"
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tokenizer.model", "tiktoken.model")
-_VOCABULARIES += ("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", *_SENTENCEPIECE)
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # A mirror may list nothing, or the files of another commit, so these are always asked for.
 _USUAL = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja", f"{_TEMPLATES}/tool_use.jinja")
