@@ -149,7 +149,7 @@ def pause_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> No
 
 
 def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) -> Registration:
-    """The first release kept no record. It wrote the whole recipe at each start of `up`, and paused it at each end."""
+    """stepwell 0.1.0 kept no record. It wrote the whole recipe at each start of `up`, and paused it at each end."""
     if registration := Registration.stored_in(stored):
         return registration
     if stored.name == TERMINAL:
@@ -203,7 +203,7 @@ def _merge_schedules(
             if merged != config:
                 client.update_deployment_schedule(stored.id, each.id, parameters=each.parameters | {"config": merged})
     ours = next((each for each in stored.schedules if each.slug == _SLUG), None)
-    if not ours and not Registration.stored_in(stored):  # the first release gave it no slug
+    if not ours and not Registration.stored_in(stored):  # stepwell 0.1.0 gave it no slug
         ours = next((each for each in stored.schedules if not each.slug and _is(each, old.schedule)), None)
         if ours:
             client.update_deployment_schedule(stored.id, ours.id, slug=_SLUG)

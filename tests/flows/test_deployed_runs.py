@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from prefect import flow
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter, LogFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import Abort
@@ -22,6 +23,7 @@ from stepwell.errors import RewardRaised, RunFailed, StepwellError
 from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.home import home
 from stepwell.flows.launch import launch
+from stepwell.flows.prefect_client import environment_for
 from stepwell.flows.services.deploy import deploy
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
@@ -94,8 +96,11 @@ def runner(project, prefect, prefect_server, monkeypatch):
 
 def test_what_a_run_leaves_out_takes_the_deployments_value_also_after_the_recipe_changes(runner):
     runner.deploy("extra.level=3")
-    config = {"policy": {"optimizer": {"weight_decay": "5e-4"}}, "extra": {"more": 1}}
-    flow_run = runner.submit(config=config, overrides=f"grpo.seed=1_000\n\n{NO_TIME}")
+    config = 'config={"policy": {"optimizer": {"weight_decay": "5e-4"}}, "extra": {"more": 1}}'
+    command = [sys.executable, "-m", "prefect", "deployment", "run", f"train/{runner.name}", "-p", config]
+    command += ["-p", rf"overrides=grpo.seed=1_000\n\n{NO_TIME}"]
+    output = subprocess.check_output(command, env=environment_for(runner.api), text=True)
+    flow_run = uuid.UUID(re.search(r"UUID: (\S+)", output)[1])
     meant = runner.recipe(
         "extra.level=3", "extra.more=1", "policy.optimizer.weight_decay=0.0005", "grpo.seed=1000", NO_TIME
     )
@@ -116,8 +121,7 @@ def test_a_schedules_own_parameters_may_be_partial_and_only_its_own_run_skips_it
     first = runner.schedule("0 2 * * *")
     second = runner.schedule("0 3 * * *", config={"__prefect_kind": "json", "value": '{"grpo": {"seed": 7}}'})
     with lock.holding(home("turns") / str(first.created_by.id)):
-        with lock.holding(home("turns") / str(runner.deployment.id)):  # what any run of the deployment once held
-            assert runner.run(second.id).is_completed()
+        assert runner.run(second.id).is_completed()
         state = runner.run(first.id)
     assert recipe_of(runner.journal(second.id).starts.last()) == runner.recipe("grpo.max_num_steps=1", "grpo.seed=7")
     assert state.name == "Skipped" and runner.errors(first.id) == []
@@ -197,7 +201,13 @@ def test_retry_of_a_sweep_refuses_a_trial_that_has_moved_and_goes_on_with_the_ot
 
 
 def test_a_terminal_run_at_its_time_limit_returns_its_result_and_is_not_completed(runner):
-    result, runtime = runner.from_the_terminal(runner.recipe(NO_TIME))
+    terminal = register(terminal_deployment(train))
+    runner.client.update_deployment(terminal, DeploymentUpdate(concurrency_limit=1))
+    try:
+        result, runtime = runner.from_the_terminal(runner.recipe(NO_TIME))
+        assert runner.client.read_deployment(terminal).global_concurrency_limit.limit == 1
+    finally:
+        runner.client.update_deployment(terminal, DeploymentUpdate(concurrency_limit=None))
     assert (result.step, result.model_dir) == (1, None) and runner.api.describe() in runtime.notes
     assert runner.client.read_flow_run(runner.terminal_run).state_name == "Stopped"
     assert runner.run(runner.terminal_run).is_completed() and runner.project.journal.commits.numbers() == [1, 2]
