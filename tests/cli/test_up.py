@@ -47,11 +47,6 @@ def assert_completed_as(journal, clean):
     assert mlflow_steps(journal) == [1, 2, 3, 4] and journal.mlflow_links.numbers() == [1]
 
 
-def retype(box, text):
-    box.clear()
-    box.press_sequentially(text)
-
-
 def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
     assert up.prefect in up.greeting and up.mlflow in up.greeting
     page.goto(f"{up.prefect}/deployments/deployment/{up.deployment('recipe')['id']}/run")
@@ -61,15 +56,15 @@ def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
     )
     expect(steps).to_have_value("4")
     assert page.locator("form").bounding_box()["height"] < 1800 and page.get_by_text("cron").count() == 0
-    retype(rate, "10e-3")
-    retype(prompts, "")
-    retype(overrides, "logger.num_samples=3")
-    retype(steps, "0")
-    page.get_by_role("button", name="Submit").click()
+    steps.fill("0")
+    rate.fill("10e-3")
+    prompts.fill("")
+    overrides.fill("logger.num_samples=3")
+    page.get_by_role("button", name="Submit").click(delay=200)  # the form takes in what was typed with a delay
     expect(page.get_by_text("A whole number of at least 1 as grpo.max_num_steps")).to_be_in_viewport()
     expect(page.get_by_role("button", name="Submit")).to_be_in_viewport()
     assert up.runs_of("recipe") == []
-    retype(steps, "0_4")
+    steps.fill("0_4")
     expect(page.get_by_text("was expected")).to_have_count(0)
     page.get_by_role("button", name="Submit").click()
     flow_run = wait_until(lambda: up.runs_of("recipe"), every_s=1)[0]["id"]
@@ -125,9 +120,9 @@ def test_changes_in_the_ui_outlast_a_restart_and_a_cancelled_run_of_a_retired_re
     with page.expect_response("**/schedules"):
         page.get_by_role("dialog").get_by_role("button", name="Save").click()
     page.goto(f"{up.prefect}/deployments/deployment/{yearly}/edit")
-    retype(page.get_by_text("Learning rate.").locator("xpath=following::textarea[1]"), "5e-4")
+    page.get_by_text("Learning rate.").locator("xpath=following::textarea[1]").fill("5e-4")
     with page.expect_response(lambda response: response.request.method == "PATCH"):
-        page.get_by_role("button", name="Save").click(delay=100)
+        page.get_by_role("button", name="Save").click(delay=200)
     page.goto("about:blank")
     schedules = {each["id"]: each["active"] for each in up.deployment("yearly")["schedules"]}
     assert sorted(schedules.values()) == [False, True]
