@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import pytest
 
+from stepwell.flows.home import Servers, announce, being_up
 from stepwell.flows.services.prefect_database import open_database
 from stepwell.flows.services.prefect_server import prefect_api
 from tests.project import free_port
@@ -18,10 +19,10 @@ pytestmark = pytest.mark.slow
 
 
 @contextmanager
-def server_in(home):
+def server_in(home, named=""):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPWELL_HOME", str(home))
-        patch.setenv("PREFECT_API_URL", "")
+        patch.setenv("PREFECT_API_URL", named)
         with prefect_api() as api:
             api.wait()
             with httpx.Client(base_url=api.url, auth=tuple(api.auth.split(":")), timeout=120) as client:
@@ -166,7 +167,10 @@ def test_a_server_rebuilds_a_database_that_was_cut_in_half_but_not_under_another
 
         shutil.rmtree(next(file.parent.glob("damaged-*")))
         file.write_bytes(half(file.read_bytes()))
-        with server_in(tmp_path) as (second, its_client):
-            assert f"won't keep this run's page, because {file} is damaged" in second.describe()
-            assert its_client.post("flows/", json={"name": "newer"}).status_code == 201
+        with being_up():  # whose server the next run would use, if that could read its database
+            announce(Servers(api.url.removesuffix("/api"), auth=api.auth))
+            with server_in(tmp_path, named=api.url) as (second, its_client):
+                assert f"embedded, as nothing usable answers at {api.url}, from the environment." in second.describe()
+                assert f"won't keep this run's page, because {file} is damaged" in second.describe()
+                assert its_client.post("flows/", json={"name": "newer"}).status_code == 201
     assert file.exists() and not [*file.parent.glob("damaged-*"), *(tmp_path / "scratch").iterdir()]

@@ -225,7 +225,7 @@ def test_up_its_runner_and_a_terminal_run_use_the_server_that_prefect_config_set
         stack.callback(up.end)
         assert line in up.greeting and f"Prefect  {team.ui}\n" in up.greeting
         output = up.cli("train", "recipe.yaml", "--run-dir", "run", "grpo.max_num_steps=1")
-        assert "hunter" not in output + up.greeting
+        assert line in output and "hunter" not in output + up.greeting
         link = up.journal.prefect_links.last()
         assert (link.address, state_of(link.id)["name"]) == (team.ui, "Completed")
         wait_until(lambda: team.api("task_runs/count", flow_runs={"id": {"any_": [link.id]}}), every_s=0.5)

@@ -46,7 +46,8 @@ class PrefectApi:
             return f"Prefect: {redact(self.url)}" + (f", from {self.named.source}" if self.named else "")
         if not (database := self.database()):
             return f"Prefect: {self.url.removesuffix('/api')}, the server of `stepwell up`"
-        unused = f", as nothing answers at {redact(self.named.url)}, from {self.named.source}" if self.named else ""
+        named = self.named
+        unused = f", as nothing usable answers at {redact(named.url)}, from {named.source}" if named else ""
         if database.is_temporary:
             return f"Prefect: embedded{unused}. It won't keep this run's page, because {database.news}"
         return f"Prefect: embedded{unused}. {database.news or '`stepwell up` shows its runs.'}"
