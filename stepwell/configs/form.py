@@ -33,7 +33,7 @@ def with_form(parameters: Schema, settings: dict[str, Any]) -> Schema:
     if "config" not in parameters["properties"]:
         return parameters
     lines = _text_like(r"^([ \t\r]*([^\s=]+[ \t]*=[^\n]*)?(\n|$))*$", "One key=value on each line")
-    forms = {
+    forms: dict[str, Schema] = {
         # The form offers these two as tabs. The second admits any map, so that only the definition refuses anything.
         "config": {
             "$ref": "#/definitions/Recipe",

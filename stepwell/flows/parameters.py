@@ -29,8 +29,9 @@ def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Reci
     run = this_flow_run()
     if isinstance(config, Recipe) or not run.deployment_id:
         return recipe_of_call(config, overrides)
+    given: dict[str, Any] = {"config": config, "overrides": overrides}
     with get_client(sync_client=True) as client:
-        if "__prefect_kind" in repr(given := {"config": config, "overrides": overrides}):
+        if "__prefect_kind" in repr(given):
             given = _hydrated(given, {variable.name: variable.value for variable in client.read_variables()})
         settings, overrides = given.get("config", {}), given.get("overrides")
         if not isinstance(settings, dict) or not isinstance(overrides, str | None):
