@@ -27,6 +27,7 @@ from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, 
 from stepwell.records.retention import check_can_go_on
 from stepwell.records.schema import Header, Start
 from stepwell.tasks.observer import Observer
+from stepwell.workers.model_files import loadable_files
 from stepwell.workers.user_code import extension_code
 
 
@@ -67,7 +68,7 @@ class Claim:
                 files.copy_file(file, copy)
             file.unlink()
         journal.logs.mkdir(exist_ok=True)
-        keep_starting_model(journal, Path(inputs.model.folder))
+        keep_starting_model(journal, model := Path(inputs.model.folder), loadable_files(model))
         keep_code(journal, extension_code(recipe))
         add_missing_copies(journal)
         files.replace(journal.recipe_file, yaml.safe_dump(recipe.public(), sort_keys=False).encode())

@@ -13,7 +13,7 @@ from stepwell.configs.secrets import redact
 from stepwell.dataplane.capacity import check_capacity, node_capacity
 from stepwell.errors import Recoverable, RunFailed
 from stepwell.flows.claim import Claim
-from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.flows.reporting.mlflow_view import MlflowView, check_tracking
 from stepwell.records.exports import exported_sizes
 from stepwell.records.journal import Journal
 from stepwell.records.schema import End, Inputs
@@ -40,6 +40,7 @@ def open_run(claim: Claim, audience: Audience) -> Iterator[Run]:
     """The workers are still starting when this yields. Leaving it ends them and records how it went."""
     recipe, inputs, journal = claim.staged.recipe, claim.staged.inputs, claim.journal
     with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
+        check_tracking(recipe, audience)
         audience.stage("Checking prompts and rewards")
         claim.staged.preflight()
         claim.begin(audience)

@@ -1,25 +1,23 @@
 """A run's own copies of its starting model and of its trainer's code, so that exporting needs nothing outside it."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stepwell.records import files
 from stepwell.records.journal import Journal
 
-MODEL_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
 _WORTH_A_LINK = 2**20
 
 
-def keep_starting_model(journal: Journal, source: Path) -> None:
+def keep_starting_model(journal: Journal, source: Path, names: Sequence[Path]) -> None:
     """Large files are hard links where that is possible. Small ones are copied, because editors write in place."""
     if not journal.starting_model.is_dir():
         with files.new_folder(journal.starting_model) as folder:
-            for file in (*source.iterdir(), *source.glob("additional_chat_templates/*")):
-                if file.is_file() and file.suffix in MODEL_SUFFIXES:
-                    (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
-                    is_large = file.stat().st_size > _WORTH_A_LINK
-                    (files.link_or_copy if is_large else shutil.copyfile)(file.resolve(), copy)
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                is_large = (source / name).stat().st_size > _WORTH_A_LINK
+                (files.link_or_copy if is_large else shutil.copyfile)((source / name).resolve(), folder / name)
 
 
 def keep_code(journal: Journal, code: Mapping[str, bytes]) -> None:

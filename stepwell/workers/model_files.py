@@ -10,6 +10,9 @@ from stepwell.errors import BadInput
 CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which transformers looks for them."""
+TEMPLATES = "additional_chat_templates"
+SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".codes", ".spm", ".tokenizer")
+"""The suffixes of configs, vocabularies and templates."""
 
 
 def weight_names(folder: Path, has: Callable[[str], bool] | None = None) -> list[str]:
@@ -30,3 +33,10 @@ def missing_file(folder: Path) -> str | None:
     """The config or a file of weights, if the folder lacks one."""
     names = [CONFIG, *(weight_names(folder) or [f"{WEIGHTS[0]} or {WEIGHTS[2]}"])]
     return next((name for name in names if not (folder / name).is_file()), None)
+
+
+def loadable_files(folder: Path) -> list[Path]:
+    """All that it takes to load the model and to give the folder's digest, relative to the folder."""
+    found = (*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"))
+    kept = {file for file in found if file.suffix in (*SMALL_FILES, ".safetensors") and file.is_file()}
+    return sorted({file.relative_to(folder) for file in kept} | set(map(Path, weight_names(folder))))
