@@ -1,6 +1,7 @@
 """Runs the `stepwell` command and measures it from outside."""
 
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+os.environ.setdefault("PREFECT_API_URL", "")  # the embedded server, whatever a Prefect profile names
 
 GIB = 2**30
 NOISE_REWARD = f"env.rewards=['{Path(__file__).resolve().with_name('noise_reward.py')}:noise']"

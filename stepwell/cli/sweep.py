@@ -9,6 +9,7 @@ from stepwell.cli.watch import watching
 from stepwell.configs.grid import expand
 from stepwell.configs.loader import load_recipe
 from stepwell.configs.paths import user_path
+from stepwell.configs.released import stable_settings
 from stepwell.errors import BadInput
 from stepwell.flows.home import runs_folder
 from stepwell.flows.inputs import stage_inputs
@@ -22,7 +23,7 @@ def sweep(args: Namespace) -> None:
     recipes = {" ".join(varied): load_recipe(args.recipe, overrides) for overrides, varied in expand(args.overrides)}
     name = next(iter(recipes.values())).name
     # The same command names the same folder, and so goes on.
-    digest = xxhash.xxh3_64_hexdigest(str([recipe.public() for recipe in recipes.values()]).encode())
+    digest = xxhash.xxh3_64_hexdigest(str([stable_settings(recipe) for recipe in recipes.values()]).encode())
     folder = user_path(args.run_dir or runs_folder() / f"{name}-sweep-{digest[:6]}").resolve()
     if Journal(folder).header_file.exists():
         raise BadInput(f"{folder} holds a single run. Choose another --run-dir for a sweep.")

@@ -1,6 +1,5 @@
 """The flow that measures a model on a recipe's validation rows. It needs no trainer, and keeps no folder."""
 
-import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,7 @@ from stepwell.tasks.phase import parent_task
 from stepwell.tasks.repair import note_recoveries
 from stepwell.tasks.run import Run
 from stepwell.tasks.validate import answer_validation_rows
+from stepwell.workers.leftovers import scratch_folder
 from stepwell.workers.ray_cluster import RayCluster
 
 
@@ -78,8 +78,8 @@ def evaluate_in_flow(staged: Staged, observer: Observer) -> Evaluation:
         raise BadInput(f"there are no rows to evaluate on. Name them with {key}=FILE.")
     with ExitStack() as stack:
         # Here and not in the system's temporary folder, which a cluster's other nodes can't see.
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".stepwell-eval-", dir=Path.cwd()))
-        journal, audience = Journal(Path(folder)), Audience(observer)
+        folder = stack.enter_context(scratch_folder(".stepwell-eval-", Path.cwd()))
+        journal, audience = Journal(folder), Audience(observer)
         cluster = stack.enter_context(RayCluster(recipe.cluster))
         audience.stage("Checking prompts and rewards")
         staged.preflight()

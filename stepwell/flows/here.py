@@ -17,6 +17,7 @@ from prefect.states import Cancelled, Pending
 from stepwell.configs.secrets import redact
 from stepwell.errors import RunFailed
 from stepwell.flows.deployments import register, terminal_deployment
+from stepwell.flows.home import running_servers
 from stepwell.flows.liveness import mark_crashed_runs, showing_life
 from stepwell.flows.prefect_client import UNREACHABLE, deliver_reports, impatient, using
 from stepwell.flows.reporting.ending import STOPPED, saying_how_it_ends, stopped_if_unfinished
@@ -86,16 +87,17 @@ def _heeding_cancel(flow_run_id: UUID, api: PrefectApi) -> Iterator[None]:
     done = threading.Event()
 
     def look() -> None:
+        if api.service and not running_servers().prefect:  # a private server's runs show only in the UI of `up`
+            return
         with impatient(), get_client(sync_client=True) as client:
             state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()) and not done.is_set():
             done.set()
             os.kill(os.getpid(), signal.SIGINT)
 
-    watcher = None if api.service else Follower(look, every_s=2)  # a private server has no UI
+    watcher = Follower(look, every_s=2)
     try:
         yield
     finally:
         done.set()
-        if watcher:
-            watcher.close(0)
+        watcher.close(0)

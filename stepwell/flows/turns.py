@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from uuid import UUID
 
-from stepwell.flows.home import home
+from stepwell.flows.home import home, host_folder
 from stepwell.records import lock
 from stepwell.tasks.observer import Observer
 
@@ -18,18 +18,18 @@ class Skipped(Exception):
 def jumping_the_queue() -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(lock.Taken):
-            stack.enter_context(lock.holding(home("turns") / "terminal", shared=True))
+            stack.enter_context(lock.holding(host_folder("turns") / "terminal", shared=True))
         yield
 
 
 @contextmanager
 def taking_a_turn(scheduled_by: UUID | None, observer: Observer) -> Iterator[None]:
     """`scheduled_by` is the schedule that started the run, if one did. Its runs are skipped rather than piled up."""
-    folder = home("turns")
+    folder = host_folder("turns")
     with ExitStack() as stack:
         try:
             if scheduled_by:
-                stack.enter_context(lock.holding(folder / str(scheduled_by)))
+                stack.enter_context(lock.holding(home("turns") / str(scheduled_by)))
         except lock.Taken:
             raise Skipped from None
         has_waited = False

@@ -14,15 +14,13 @@ import huggingface_hub as hf  # which imports its parts on first use
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
-from stepwell.workers.model_files import CONFIG, missing_file, weight_names
+from stepwell.workers.model_files import CONFIG, SMALL_FILES, TEMPLATES, missing_file, weight_names
 
-_TEMPLATES = "additional_chat_templates"
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", *_SENTENCEPIECE)
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # A mirror may list nothing, or the files of another commit, so these are always asked for.
-_USUAL = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja", f"{_TEMPLATES}/tool_use.jinja")
-_LISTED = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".codes", ".spm", ".tokenizer")
+_USUAL = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja", f"{TEMPLATES}/tool_use.jinja")
 _AT_ONCE = 8
 
 
@@ -116,7 +114,7 @@ class _Snapshot:
         listed = self._listed()
         if is_whole(self.folder):  # then it is used even if the hub fails, or the cache is read-only
             with suppress(Exception):
-                self._fetch_all([name for name in listed if name in _USUAL or name.startswith(f"{_TEMPLATES}/")])
+                self._fetch_all([name for name in listed if name in _USUAL or name.startswith(f"{TEMPLATES}/")])
             return
         self._fetch_all(list(dict.fromkeys([*_USUAL, *listed])))
         self._fetch_all(weight_names(self.folder, self._fetch))
@@ -131,9 +129,9 @@ class _Snapshot:
                 url = hf.hf_hub_url(self.name, CONFIG, revision=revision)
                 hf.get_hf_file_metadata(url, timeout=hf.constants.HF_HUB_ETAG_TIMEOUT)
                 paths = [entry.path for entry in hf.list_repo_tree(self.name, revision=revision)]
-                if _TEMPLATES in paths:
-                    paths += [entry.path for entry in hf.list_repo_tree(self.name, _TEMPLATES, revision=revision)]
-                return [path for path in paths if path.endswith(_LISTED) and not path.endswith(".index.json")]
+                if TEMPLATES in paths:
+                    paths += [entry.path for entry in hf.list_repo_tree(self.name, TEMPLATES, revision=revision)]
+                return [path for path in paths if path.endswith(SMALL_FILES) and not path.endswith(".index.json")]
         return []
 
     def _fetch_all(self, files: Sequence[str]) -> None:

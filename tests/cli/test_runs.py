@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import sqlite3
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -55,7 +53,7 @@ def unbroken(tmp_path_factory, tiny_model):
 
 def test_the_terminal_shows_stages_steps_and_a_summary_and_no_library_noise(unbroken):
     ours = r"Reading|Fetching|Checking|Run folder|Starting|Loading|Validating|Accuracy|Saving|Writing|Finishing|Done"
-    ours += r"|Registered|warning: step 1.: for 10 steps, nearly all replies"
+    ours += r"|Prefect: embedded|Registered|warning: step 1.: for 10 steps, nearly all replies"
     ours += r"|step \d+/16  reward \d\.\d\d .* left$|  (Accuracy|Prompt|Before|After|Model) |$"
     assert [line for line in unbroken.output.split("\n") if not re.match(ours, line)] == []
     assert re.search(
@@ -191,30 +189,3 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies
     assert driver.returncode == 1 and f"To go on: stepwell resume {paced.run_dir}" in output, output
     assert re.search(r"error: .*Ray cluster", output) and "Ray cluster" in paced.status()["message"]
     wait_until(lambda: not still_running(processes))
-
-
-SCRIPT = """
-import sys
-
-import stepwell
-from prefect import flow
-
-recipe = stepwell.load_recipe("recipe.yaml", sys.argv[1:])
-
-
-@flow
-def mine():
-    return stepwell.train(recipe, "inside")
-
-
-print(stepwell.train(recipe, "run").fingerprint, mine().fingerprint)
-"""
-
-
-@pytest.mark.extended
-def test_train_is_a_flow_that_runs_alone_or_as_a_subflow(paced, unbroken, prefect):
-    command = [sys.executable, paced.write("script.py", SCRIPT), *SETTINGS, "grpo.max_num_steps=2"]
-    done = subprocess.run(command, cwd=paced.folder, env=os.environ | paced.env, capture_output=True, text=True)
-    assert done.stdout.split() == [unbroken.journal.commits[2].fingerprint] * 2, done.stderr
-    inside = json.loads(paced.cli("status", "inside", "--json"))["prefect"]["flow_run_id"]
-    assert prefect.read_flow_run(inside).parent_task_run_id

@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 from stepwell.flows.services.prefect_server import answers
 from stepwell.flows.services.up import mlflow_runs_page
+from stepwell.records import lock
 from stepwell.tasks.observer import Observer
 from tests.project import descendants, mlflow_of, mlflow_steps, wait_until
 from tests.up import Up
@@ -106,6 +107,12 @@ def test_jobs_on_two_hosts_train_at_once_and_up_shows_how_each_ends(up, tmp_path
         assert finishing.driver.returncode == 0 and "warning" not in output, output
         assert up.api(f"flow_runs/{first.id}")["state_name"] == "Completed"
         assert mlflow_steps(finishing.journal) == [1, 2, 3, 4]
+
+        killed.driver = killed.start("resume", "run")
+        killed.wait_for_step(2, killed.driver)
+        assert not lock.is_held(up.folder / "home/turns" / os.uname().nodename / "terminal", shared=True)
+        up.set_state(killed.journal.prefect_links.last().id, "CANCELLING")
+        assert "Stopped." in killed.driver.communicate()[0] and killed.status()["state"] == "stopped"
     finally:
         for job in jobs:
             job.driver.kill()

@@ -1,6 +1,7 @@
 """`stepwell up` with its real servers and runner, used through a browser and through their APIs."""
 
 import json
+import socket
 from contextlib import suppress
 
 import httpx
@@ -128,7 +129,7 @@ def test_changes_in_the_ui_outlast_a_restart_and_a_cancelled_run_of_a_retired_re
     assert sorted(schedules.values()) == [False, True]
 
     wait_until(lambda: not up.flow_run_processes())
-    with lock.holding(up.folder / "home/turns/machine"):
+    with lock.holding(up.folder / "home/turns" / socket.gethostname() / "machine"):
         parameters = {"overrides": "data.train=missing.jsonl"}
         flow_run = up.api(f"deployments/{up.deployment('retired')['id']}/create_flow_run", parameters=parameters)["id"]
         up.logs_of(flow_run, "Waiting for another run")
