@@ -23,6 +23,8 @@ def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: 
     samples += min(validation_rows, grpo.max_val_samples or validation_rows) * grpo.val_num_generations_per_prompt
     batches = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length * _BYTES_PER_TOKEN
     weights = _published_parameters(recipe, model_dir) * (2 if recipe.policy.precision == "bfloat16" else 4)
+    # Pickled weights have no header to read. In fp32 they take at most twice their files' size.
+    weights = weights or 2 * sum(file.stat().st_size for file in model_dir.glob("pytorch_model*.bin"))
     return GIB // 4 + (batches + weights) * (3 if nodes > 1 else 2) // (2 * nodes)
 
 

@@ -10,10 +10,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepwell.configs.policy import Policy
+from stepwell.dataplane.capacity import node_capacity
 from stepwell.errors import BadInput
+from stepwell.flows.inputs import find_model
+from stepwell.records.tracking.artifacts import local_path
 from stepwell.workers.model_source import check_unchanged, model_folder, resolve_model
 from tests.hub import NAME, UNKNOWN_COMMIT, client_process, in_client, load, serving
 from tests.inprocess import train
+from tests.project import mlflow_of
 from tests.tiny import CHAT_TEMPLATE, EOS, TURN, save_tiny_model, tiny_tokenizer
 
 TEMPLATES = {"default": CHAT_TEMPLATE, "tool_use": "Tools: " + CHAT_TEMPLATE, "rag": "Documents: " + CHAT_TEMPLATE}
@@ -298,6 +302,19 @@ def test_a_fetched_model_trains_and_is_exported_with_its_templates(hub, repo, ou
     assert AutoTokenizer.from_pretrained(project.journal.model).chat_template == TEMPLATES
     trained, start = load(project.journal.model), load(repo)
     assert trained[0] != start[0] and trained[1:] == start[1:]
+    assert load(project.journal.starting_model) == start
+
+    client, run_id = mlflow_of(project.journal)
+    (version,) = client.search_model_versions(f"run_id = '{run_id}'")
+    registered = find_model(project.recipe(f"policy.model_name=models:/{version.name}/{version.version}"))
+    for folder in (registered.folder, local_path(version.source) / "components/tokenizer"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATES
+
+
+def test_the_store_has_room_for_pickled_weights(repo, project):
+    room = node_capacity(project.recipe(), repo, 1, 0)
+    pickle_weights(repo)
+    assert node_capacity(project.recipe(), repo, 1, 0) >= room
 
 
 def local(folder):

@@ -23,6 +23,8 @@ def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: 
     for file in model.iterdir():
         if file.is_file() and file.suffix != ".safetensors":
             files.link_or_copy(file, folder / "components/tokenizer" / file.name)
+    if (templates := model / "additional_chat_templates").is_dir():
+        files.link_tree(templates, folder / "components/tokenizer" / templates.name)
     _write_environment(folder, versions)
     created = datetime.fromtimestamp(commit.time, UTC).replace(tzinfo=None)
     description = Model(utc_time_created=created, model_uuid=None, mlflow_version=versions["mlflow"])

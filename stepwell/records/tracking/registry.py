@@ -64,6 +64,8 @@ def _unpack(server: TrackingServer, source: str, folder: Path) -> None:
             for file in part.glob("*"):
                 if file.is_file() and not (flat / file.name).exists():
                     files.link_or_copy(file, flat / file.name)
+                elif file.name == "additional_chat_templates" and not (flat / file.name).exists():
+                    files.link_tree(file, flat / file.name)
 
 
 def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, journal: Journal) -> str:
