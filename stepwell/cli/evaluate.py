@@ -22,7 +22,7 @@ def evaluate(args: Namespace) -> None:
             raise BadInput(
                 f"{model} has no final model yet. Make one with `stepwell export {journal.quoted} --step N`."
             )
-        if file := damaged_export(journal):
+        if file := damaged_export(journal, with_adapter=False):
             raise BadInput(f"{file} is missing or damaged. `stepwell resume {journal.quoted}` rebuilds it.")
         model = journal.model
     overrides = [f"policy.model_name={model}", "policy.revision=null", *args.overrides]

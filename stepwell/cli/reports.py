@@ -68,6 +68,8 @@ def rollouts(args: Namespace) -> None:
 
 
 def _warn_of_damage(journal: Journal) -> None:
-    for file in sorted(journal.left_out):
-        remedy = f"`stepwell resume {journal.quoted}` rebuilds what it can"
-        print(printable(f"warning: {file} is damaged, and is left out. {remedy}."), file=sys.stderr)
+    for file in views.left_out(journal):
+        problem = f"{file} is {'damaged' if file.exists() else 'missing'}, and is left out."
+        print(
+            printable(f"warning: {problem} `stepwell resume {journal.quoted}` rebuilds what it can."), file=sys.stderr
+        )

@@ -25,7 +25,7 @@ from stepwell.records.moved import refuse_moved_files
 from stepwell.records.plan import last_step
 from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, set_aside_damaged_export
 from stepwell.records.retention import check_can_go_on
-from stepwell.records.schema import Header, Start
+from stepwell.records.schema import Header
 from stepwell.tasks.observer import Observer
 from stepwell.workers.model_files import loadable_files
 from stepwell.workers.user_code import extension_code
@@ -100,13 +100,15 @@ def claim_folder(
     with ExitStack() as stack:
         journal = stack.enter_context(_locked(Path(run_dir), fork, observer)) if run_dir else None
         earlier = journal if journal and journal.starts.numbers() else fork.journal if fork else None
-        pinned, own_data = None, None
+        takes_own_data = False
         if earlier:
             command = f"fork {earlier.quoted} --step {fork.step}" if fork else f"resume {earlier.quoted}"
-            pinned = (start := last_start(earlier)).inputs
-            refuse_moved_files(recipe, recipe_of(start), earlier, f"stepwell {command}")
-            own_data = earlier.data if _takes_own_data(recipe, start, resuming) else None
-        staged = stack.enter_context(stage_inputs(recipe, observer, pinned, own_data))
+            stored = recipe_of(last_start(earlier))
+            refuse_moved_files(recipe, stored, earlier, f"stepwell {command}")
+            takes_own_data = stored.public()["data"] == recipe.public()["data"] and (resuming or _is_data_gone(recipe))
+            if takes_own_data and not resuming:
+                observer.warn(f"the data's files are gone, so the copy in {earlier.data} is used.")
+        staged = stack.enter_context(stage_inputs(recipe, observer, earlier, takes_own_data=takes_own_data))
         if fork:
             fork.check_fits(recipe, staged.inputs)
         journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, observer), fork, observer))
@@ -127,11 +129,11 @@ def open_for_reading(folder: str | Path, observer: Observer) -> Journal:
     return journal
 
 
-def _takes_own_data(recipe: Recipe, start: Start, resuming: bool) -> bool:
-    """Never if the recipe names other data, or reads it otherwise."""
-    sources = (source for each in recipe.data.datasets for source in (each.train, each.validation) if source)
-    is_gone = any(source.startswith("/") and not (Path(source).exists() or glob(source)) for source in sources)  # noqa: PTH207
-    return (resuming or is_gone) and recipe_of(start).public()["data"] == recipe.public()["data"]
+def _is_data_gone(recipe: Recipe) -> bool:
+    """Only if all its files are. One that is still there may have changed, and must be read."""
+    sources = (source for each in recipe.data.datasets for source in (each.train, each.validation))
+    paths = [source for source in sources if source and source.startswith("/")]
+    return bool(paths) and not any(Path(path).exists() or glob(path) for path in paths)  # noqa: PTH207
 
 
 def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -> str | None:

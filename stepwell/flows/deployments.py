@@ -188,8 +188,7 @@ def _merge(old: Any, new: Any, stored: Any) -> Any:
         before = old if isinstance(old, dict) else {}
         values = {key: _merge(*(each.get(key, _ABSENT) for each in (before, new, stored))) for key in new | stored}
         return {key: value for key, value in values.items() if value is not _ABSENT}
-    is_unknown = old is _ABSENT and stored is not _ABSENT
-    return stored if new == old or is_unknown else new
+    return stored if new == old else new
 
 
 def _merge_schedules(

@@ -13,14 +13,16 @@ from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import DatasetInfo, copy_datasets, describe_copies
 from stepwell.environments.functions import locate_reward
 from stepwell.environments.sources import Split
-from stepwell.errors import BadInput, RunFailed
+from stepwell.errors import BadInput, RunFailed, StepwellError
 from stepwell.flows.home import home, tracking_server
 from stepwell.records.files import file_digest, link_or_copy
+from stepwell.records.identity import last_start
+from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, ModelInfo
 from stepwell.records.tracking.registry import fetch_model
 from stepwell.tasks.observer import Observer
 from stepwell.workers.leftovers import scratch_folder
-from stepwell.workers.model_source import resolve_model
+from stepwell.workers.model_source import resolve_model, same_model_in
 from stepwell.workers.user_code import locate_extension, named_code
 
 
@@ -60,12 +62,9 @@ def find_model(recipe: Recipe, pinned: ModelInfo | None = None) -> ModelInfo:
 
 @contextmanager
 def stage_inputs(
-    recipe: Recipe, observer: Observer, pinned: Inputs | None = None, own_data: Path | None = None
+    recipe: Recipe, observer: Observer, earlier: Journal | None = None, *, takes_own_data: bool = False
 ) -> Iterator[Staged]:
-    """The quick checks, the cheapest first.
-
-    `pinned` is what a run began with, and `own_data` its copy of the rows, if those are to be used.
-    """
+    """The quick checks, the cheapest first. The model's name means what it meant to the `earlier` run."""
     for reward in (reward for env in recipe.envs.values() for reward in env.rewards):
         locate_reward(reward.function)
     if recipe.policy.worker_extension_cls:
@@ -75,7 +74,7 @@ def stage_inputs(
     with scratch_folder("stepwell-data-") as folder:
         observer.stage("Reading the data")
         try:
-            kept = _take_own_data(recipe, pinned, own_data, folder, observer) if pinned and own_data else None
+            kept = _take_own_data(recipe, earlier, folder, observer) if earlier and takes_own_data else None
             data = kept or copy_datasets(recipe.data, folder)
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
@@ -84,14 +83,26 @@ def stage_inputs(
         if (recipe.logger.mlflow.promote_to or has_goal) and "validation" not in data:
             key = "grpo.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
             raise BadInput(f"{key} needs validation rows. Name them with data.validation=FILE.")
-        inputs = Inputs(model=find_model(recipe, pinned.model if pinned else None), data=data, reward_code=reward_code)
-        yield Staged(recipe, inputs, folder)
+        model = _find_model_again(recipe, earlier, observer) if earlier else find_model(recipe)
+        yield Staged(recipe, Inputs(model=model, data=data, reward_code=reward_code), folder)
+
+
+def _find_model_again(recipe: Recipe, earlier: Journal, observer: Observer) -> ModelInfo:
+    pinned = last_start(earlier).inputs.model
+    try:
+        return find_model(recipe, pinned)
+    except StepwellError:
+        if pinned.name != recipe.policy.model_name or not (copy := same_model_in(earlier.starting_model, pinned)):
+            raise
+        observer.warn(f"{pinned.name} can't be fetched as the run began with it, so the copy in {copy.folder} is used.")
+        return copy
 
 
 def _take_own_data(
-    recipe: Recipe, pinned: Inputs, own_data: Path, folder: Path, observer: Observer
+    recipe: Recipe, earlier: Journal, folder: Path, observer: Observer
 ) -> dict[Split, DatasetInfo] | None:
     """None if it is damaged."""
+    pinned, own_data = last_start(earlier).inputs, earlier.data
     found = {}
     with suppress(OSError, ValueError):
         found = describe_copies(recipe.data, own_data)

@@ -1,6 +1,6 @@
 """The checkpoint index. A checkpoint is a backend's files plus a manifest, and appears all at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -35,8 +35,7 @@ class Checkpoints:
         return self._root / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
-        numbers = (folder.name.removeprefix("step-") for folder in self._root.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return steps_named(folder.name for folder in self._root.glob("step-*"))
 
     def write(self, version: Version, save: Callable[[Path], None]) -> None:
         team = self._team
@@ -75,18 +74,27 @@ class Checkpoints:
         self.folder(step).rename(aside)
 
 
-def prune(journal: Journal, settings: Checkpointing) -> None:
-    """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
-    checkpoints = Checkpoints(journal.folder)
-    steps = checkpoints.steps()
+def steps_named(names: Iterable[str]) -> list[int]:
+    """The steps, in order, of those `names` that are a checkpoint's."""
+    return sorted(int(name[5:]) for name in names if name.startswith("step-") and name[5:].isdecimal())
+
+
+def worth_keeping(steps: list[int], journal: Journal, settings: Checkpointing) -> set[int]:
+    """Of checkpoints' `steps`, in order: the best, and the two newest."""
     sign = 1 if settings.higher_is_better else -1
 
     def rank(step: int) -> tuple[bool, float, int]:
         value = journal.metrics_of(step).get(settings.metric_name)
         return value is not None, sign * (value or 0), step
 
-    best = sorted(steps, key=rank, reverse=True)[: settings.keep_top_k]
-    for step in set(steps) - {*best, *steps[-2:]}:
+    return {*sorted(steps, key=rank, reverse=True)[: settings.keep_top_k], *steps[-2:]}
+
+
+def prune(journal: Journal, settings: Checkpointing) -> None:
+    """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
+    checkpoints = Checkpoints(journal.folder)
+    steps = checkpoints.steps()
+    for step in set(steps) - worth_keeping(steps, journal, settings):
         files.remove(checkpoints.folder(step))
     if settings.keep_last_batches is not None and len(steps) >= 2:
         unwanted = journal.commits.last_number() - settings.keep_last_batches

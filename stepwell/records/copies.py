@@ -11,6 +11,9 @@ from pathlib import Path
 from stepwell.errors import RunFailed
 from stepwell.records import files
 
+WITHDRAWN = b"withdrawn\n"
+"""In place of a record's bytes: a repair has taken the record back, so its earlier copies no longer count."""
+
 
 class Copies:
     def __init__(self, run_folder: Path) -> None:

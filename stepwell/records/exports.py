@@ -13,20 +13,30 @@ def exported_sizes(journal: Journal) -> dict[str, int]:
     return {file.relative_to(journal.folder).as_posix(): file.stat().st_size for file in sorted(found)}
 
 
-def damaged_export(journal: Journal) -> Path | None:
-    """A file that is missing or cut short. One that the user has edited, and that still loads, is neither."""
+def damaged_export(journal: Journal, *, with_adapter: bool = True) -> Path | None:
+    """A file that is missing or cut short. One that the user has edited is neither, nor is an adapter taken away."""
     sizes, end = exported_sizes(journal), journal.ending()
     written = end.exported if end else {}
     for name in written or ["model/config.json", *sizes]:  # the first release recorded no sizes
         file = journal.folder / name
+        is_unwanted = file.is_relative_to(journal.adapter) and not (with_adapter and journal.adapter.is_dir())
+        if is_unwanted or file.suffix == ".md":
+            continue
         if name not in sizes:
             return file
         if file.suffix in (".json", ".safetensors"):
             if sizes[name] != written.get(name) and not _loads(file):
                 return file
-        elif sizes[name] < written.get(name, 0):
+        elif sizes[name] < written.get(name, 0) and not _is_edited(file, written[name], journal):
             return file
     return None
+
+
+def _is_edited(file: Path, written_size: int, journal: Journal) -> bool:
+    """As opposed to cut short. That can be told of a file that was exported as the starting model has it."""
+    original = journal.starting_model.joinpath(*file.relative_to(journal.folder).parts[1:])
+    is_comparable = original.is_file() and original.stat().st_size == written_size
+    return is_comparable and not original.read_bytes().startswith(file.read_bytes())
 
 
 def _loads(file: Path) -> bool:

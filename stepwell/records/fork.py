@@ -56,8 +56,13 @@ class ForkPoint:
         )
 
     def is_parent_of(self, child: Journal) -> bool:
+        """A copy of a run has that run's id, so the weights are compared too."""
         parent = child.header().parent
-        return parent is not None and (parent.run_id, parent.step) == (self.journal.header().run_id, self.step)
+        if not parent or (parent.run_id, parent.step) != (self.journal.header().run_id, self.step):
+            return False
+        step = min(self.step, child.commits.last_number())
+        ours, theirs = self.journal.commits.whole(step), child.commits.whole(step)
+        return not (ours and theirs) or ours.fingerprint == theirs.fingerprint
 
     def was_being_copied_to(self, child: Journal) -> bool:
         """Whether all the work there is a copy of this run's, which a fork that was killed had begun to make."""

@@ -1,7 +1,9 @@
 """A run's own copies of its starting model and of its trainer's code, so that exporting needs nothing outside it."""
 
+import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stepwell.records import files
@@ -23,11 +25,13 @@ def keep_starting_model(journal: Journal, source: Path, names: Sequence[Path]) -
 def keep_code(journal: Journal, code: Mapping[str, bytes]) -> None:
     """`code` is by absolute path."""
     if code and code != kept_code(journal):
-        with files.new_folder(journal.code) as folder:
-            for path, text in code.items():
-                (copy := folder / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(text)
+        texts = {path: raw.decode(errors="surrogateescape") for path, raw in code.items()}
+        files.replace(journal.code_file, json.dumps(texts).encode())
 
 
 def kept_code(journal: Journal) -> dict[str, bytes]:
-    return {f"/{file.relative_to(journal.code)}": file.read_bytes() for file in journal.code.rglob("*.py")}
+    """Empty if the copy is damaged. The next driver writes it again."""
+    with suppress(FileNotFoundError, ValueError):
+        texts = json.loads(journal.code_file.read_bytes())
+        return {path: text.encode(errors="surrogateescape") for path, text in texts.items()}
+    return {}

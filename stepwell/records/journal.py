@@ -14,7 +14,7 @@ import xxhash
 from stepwell.configs.paths import user_path
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records import files
-from stepwell.records.copies import Copies
+from stepwell.records.copies import WITHDRAWN, Copies
 from stepwell.records.schema import (
     FORMAT,
     Commit,
@@ -53,10 +53,6 @@ def read_record(file: Path, kind: type[R]) -> R:
         return _decode(file.read_bytes(), kind, file)
     except ValueError:
         raise DamagedRecord(f"the record {file} is damaged.", file) from None
-
-
-def is_record_name(name: str) -> bool:
-    return bool(_RECORD_NAME.fullmatch(name))
 
 
 def is_whole(raw: bytes) -> bool:
@@ -149,7 +145,7 @@ class Journal:
         self.logs = folder / "logs"
         self.recipe_file = folder / "recipe.yaml"
         self.starting_model = folder / "starting-model"
-        self.code = folder / "code"
+        self.code_file = folder / "journal/code.json"
         self.damaged = folder / "damaged"
         self.copies = Copies(folder)
         self.starts = Series(self, "starts", Start)
@@ -208,16 +204,26 @@ class Journal:
             ) from None
 
     def read_copy(self, file: Path, kind: type[R]) -> R | None:
-        wanted = file.relative_to(self.folder).as_posix()
-        if found := [raw for name, raw in self.copies if name == wanted and is_whole(raw)]:
-            return _decode(found[-1], kind, file)
+        if raw := self.whole_copies().get(file.relative_to(self.folder).as_posix()):
+            return _decode(raw, kind, file)
         self.left_out.add(file)
         return None
+
+    def whole_copies(self) -> dict[str, bytes]:
+        """The last whole copy of each record that has not been withdrawn, by its path in the run folder."""
+        found: dict[str, bytes] = {}
+        for name, raw in self.copies:
+            if raw == WITHDRAWN:
+                found.pop(name, None)
+            elif _RECORD_NAME.fullmatch(name) and is_whole(raw):
+                found[name] = raw
+        return found
 
     def record_files(self) -> dict[str, Path]:
         """By their paths in the run folder."""
         found = (*self.folder.glob(self.header_file.name), *sorted(self.folder.glob("journal/*/*.json")))
-        return {name: file for file in found if is_record_name(name := file.relative_to(self.folder).as_posix())}
+        named = {file.relative_to(self.folder).as_posix(): file for file in found}
+        return {name: file for name, file in named.items() if _RECORD_NAME.fullmatch(name)}
 
     def cursor_after(self, step: int) -> int:
         """How many prompts the first `step` batches used."""

@@ -12,17 +12,19 @@ from typing import Any
 import yaml
 
 from stepwell.configs.recipe import Recipe
-from stepwell.environments.datasets import describe_copies
+from stepwell.environments.datasets import DatasetInfo, describe_copies
+from stepwell.environments.sources import Split
 from stepwell.errors import RunFailed
 from stepwell.records import files, lock
 from stepwell.records.batches import Batches, DamagedBatch
 from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.copies import WITHDRAWN
 from stepwell.records.exports import damaged_export
-from stepwell.records.identity import new_start
-from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, is_record_name, is_whole
+from stepwell.records.identity import differences, new_start, recipe_of
+from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, is_whole
 from stepwell.records.schema import Conditions, Header, Inputs, ModelInfo
 
-FindModel = Callable[[Recipe, ModelInfo | None], ModelInfo]
+FindModel = Callable[[Recipe], ModelInfo]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def set_aside_damaged_export(journal: Journal, warn: Callable[[str], None]) -> N
 
 def add_missing_copies(journal: Journal) -> None:
     """Of records from before a crash, or from a release that kept no copies."""
-    copied = {name for name, raw in journal.copies if is_whole(raw)}
+    copied = journal.whole_copies()
     for name, file in journal.record_files().items():
         if name not in copied and is_whole(raw := file.read_bytes()):
             journal.copies.add(file, raw)
@@ -80,11 +82,9 @@ def _fixes(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
 
 
 def _restore_from_copies(journal: Journal) -> Iterator[_Fix]:
-    whole = {name for name, file in journal.record_files().items() if is_whole(file.read_bytes())}
-    wanted = {name: raw for name, raw in journal.copies if name not in whole and is_record_name(name) and is_whole(raw)}
-    for name, raw in wanted.items():
-        file = journal.folder / name
-        yield _Fix(f"{_problem(file)}, and has been rebuilt from its copy.", partial(files.replace, file, raw))
+    for name, raw in journal.whole_copies().items():
+        if not (file := journal.folder / name).is_file() or not is_whole(file.read_bytes()):
+            yield _Fix(f"{_problem(file)}, and has been rebuilt from its copy.", partial(files.replace, file, raw))
 
 
 def _forget_conditions(journal: Journal, file: Path) -> None:
@@ -116,19 +116,26 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
     number = max(starts.last_number(), end.start if end else 1)
     if starts.whole(number) or not (starts.numbers() or journal.has_work()):
         return
-    earlier = starts.last_whole()
-    try:
+    file, earlier, recipe = starts.file(number), starts.last_whole(), None
+    with suppress(OSError, ValueError, yaml.YAMLError):
         recipe = Recipe.model_validate(yaml.safe_load(journal.recipe_file.read_bytes()))
-        data = describe_copies(recipe.data, journal.data)
-    except (OSError, ValueError, yaml.YAMLError):
-        return
 
-    def write() -> None:
-        inputs = Inputs(model=find_model(recipe, earlier.inputs.model if earlier else None), data=data, reward_code={})
-        files.replace(starts.file(number), encode_record(new_start(recipe, inputs)))
+    def write(recipe: Recipe, data: dict[Split, DatasetInfo]) -> None:
+        inputs = Inputs(model=earlier.inputs.model if earlier else find_model(recipe), data=data, reward_code={})
+        files.replace(file, encode_record(new_start(recipe, inputs)))
 
-    report = f"{_problem(starts.file(number))}, and has been rebuilt from {journal.recipe_file.name}."
-    yield _Fix(report + ("" if earlier else f" {recipe.policy.model_name} is taken to be unchanged."), write)
+    report = f"{_problem(file)}, and has been rebuilt from"
+    if earlier and (not recipe or differences(earlier, recipe, earlier.inputs)):  # the user has edited the file
+        yield _Fix(f"{report} the start before it.", partial(write, recipe_of(earlier), earlier.inputs.data))
+    elif earlier and recipe:
+        yield _Fix(f"{report} {journal.recipe_file.name}.", partial(write, recipe, earlier.inputs.data))
+    elif recipe:
+        try:
+            data = describe_copies(recipe.data, journal.data)
+        except (OSError, ValueError):
+            return
+        report += f" {journal.recipe_file.name}. That file and {recipe.policy.model_name} are taken to be unchanged."
+        yield _Fix(report, partial(write, recipe, data))
 
 
 def _take_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
@@ -145,7 +152,7 @@ def _take_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
                 batches.read(journal.seals[step])
             except (DamagedRecord, DamagedBatch) as error:
                 report = f"{_problem(error.file)}. Step {step} had not trained on it, so its batch is generated again."
-                yield _Fix(report, partial(_set_aside, journal, journal.seals.file(step)))
+                yield _Fix(report, partial(_withdraw, journal, journal.seals.file(step)))
 
 
 def _damaged(series: Series[Any]) -> list[Path]:
@@ -154,6 +161,12 @@ def _damaged(series: Series[Any]) -> list[Path]:
 
 def _problem(file: Path) -> str:
     return f"{file} was {'damaged' if file.exists() else 'missing'}"
+
+
+def _withdraw(journal: Journal, file: Path) -> None:
+    """For a record that may be whole, and that its copy would therefore bring back."""
+    journal.copies.add(file, WITHDRAWN)
+    _set_aside(journal, file)
 
 
 def _set_aside(journal: Journal, path: Path) -> None:

@@ -11,6 +11,7 @@ from stepwell.dataplane.client import sample_of
 from stepwell.errors import BadInput
 from stepwell.records import files, lock
 from stepwell.records.batches import Batches
+from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
 from stepwell.records.schema import Record
 
@@ -81,6 +82,13 @@ def status(journal: Journal) -> dict[str, Any]:
         "mlflow": {"tracking_uri": mlflow and mlflow.address, "run_id": mlflow and mlflow.id},
         "prefect": {"flow_run_id": prefect and prefect.id},
     }
+
+
+def left_out(journal: Journal) -> list[Path]:
+    """The records that a report has had to do without: damaged ones with no copy, and those that were deleted."""
+    expected = [journal.folder / name for name in journal.whole_copies()]
+    expected += map(journal.commits.file, Checkpoints(journal.folder).steps())
+    return sorted(journal.left_out | {file for file in expected if not file.exists()})
 
 
 def metrics(journal: Journal) -> Iterator[dict[str, Any]]:

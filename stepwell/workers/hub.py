@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hf  # which imports its parts on first use
+import huggingface_hub as hf  # which imports its functions on first use
+from huggingface_hub import constants, errors
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
@@ -74,10 +75,10 @@ def _folder_of_config(name: str, revisions: Sequence[str]) -> Path:
 
 def _cached(name: str, revision: str) -> Path | None:
     """In two steps: where a mirror's API named another commit, the cache leads from that to the files' own."""
-    with suppress(hf.errors.RevisionResolutionError):
+    with suppress(errors.RevisionResolutionError):
         commit = hf.resolve_revision(name, revision=revision, local_files_only=True).resolved
         # A mirror that has moved on leaves such a lead from a commit whose own files are still there.
-        with suppress(hf.errors.LocalEntryNotFoundError):
+        with suppress(errors.LocalEntryNotFoundError):
             return Path(hf.hf_hub_download(name, CONFIG, revision=commit, local_files_only=True)).parent
         if isinstance(config := hf.try_to_load_from_cache(name, CONFIG, revision=commit), str):
             return Path(config).parent
@@ -89,15 +90,15 @@ def _download(name: str, revisions: Sequence[str], file: str) -> Path | None:
     for revision in revisions:
         try:
             return Path(hf.hf_hub_download(name, file, revision=revision))
-        except hf.errors.RemoteEntryNotFoundError:
+        except errors.RemoteEntryNotFoundError:
             return None
-        except hf.errors.RevisionNotFoundError:
+        except errors.RevisionNotFoundError:
             if revision == revisions[-1]:
                 raise
-        except hf.errors.LocalEntryNotFoundError as error:
+        except errors.LocalEntryNotFoundError as error:
             # For a file that they lack, mirrors send a bare status, which the client takes for a broken connection.
             answer = error.__cause__
-            is_refusal = isinstance(answer, hf.errors.HfHubHTTPError) and answer.response.status_code in (403, 404)
+            is_refusal = isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (403, 404)
             if not is_refusal or (file, revision) == (CONFIG, revisions[-1]):
                 raise
     return None
@@ -127,7 +128,7 @@ class _Snapshot:
             with suppress(Exception):
                 # Listing has no timeout, and would wait for ever where a firewall drops packets.
                 url = hf.hf_hub_url(self.name, CONFIG, revision=revision)
-                hf.get_hf_file_metadata(url, timeout=hf.constants.HF_HUB_ETAG_TIMEOUT)
+                hf.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
                 paths = [entry.path for entry in hf.list_repo_tree(self.name, revision=revision)]
                 if TEMPLATES in paths:
                     paths += [entry.path for entry in hf.list_repo_tree(self.name, TEMPLATES, revision=revision)]
@@ -151,6 +152,6 @@ class _Snapshot:
 
 def _cause(error: Exception) -> str:
     """The client's own text is the same for every failed request, and its first line is often only a status."""
-    root = error.__cause__ if isinstance(error, hf.errors.LocalEntryNotFoundError) else None
+    root = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
     lines = [line for line in str(root or error).splitlines() if line]
     return str(redact(" ".join(lines[: 2 if lines and "Client Error." in lines[0] else 1])))

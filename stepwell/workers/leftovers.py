@@ -53,7 +53,8 @@ class Lease:
     def remove(self) -> None:
         """The scratch folder, and the lease itself."""
         with suppress(FileNotFoundError):
-            if scratch := os.fsdecode(self.file.read_bytes())[:-1]:
+            # A line that a full disk has cut short would name a folder above ours.
+            if (line := self.file.read_bytes()).endswith(b"\n") and (scratch := os.fsdecode(line[:-1])):
                 shutil.rmtree(scratch, ignore_errors=True)
             self.file.unlink()
 

@@ -1,6 +1,7 @@
 """Turns a model's name into a folder at a pinned revision. Imports no torch."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -52,6 +53,14 @@ def model_folder(model: ModelInfo) -> Path:
 def check_unchanged(model: ModelInfo) -> None:
     if not _is_hub_id(model.name) and _digest(model_folder(model)) != model.revision:
         raise BadInput(f"policy.model_name: {model.folder} has changed since the run began. Put its files back.")
+
+
+def same_model_in(folder: Path, model: ModelInfo) -> ModelInfo | None:
+    """`model` as it is in a copy of its folder, if that is whole. A hub model has no digest to compare."""
+    with suppress(BadInput, OSError):
+        if is_whole(folder) if _is_hub_id(model.name) else _digest(folder) == model.revision:
+            return model.model_copy(update={"folder": str(folder)})
+    return None
 
 
 def _is_hub_id(name: str) -> bool:

@@ -1,12 +1,10 @@
 """Rebuilds the weights after any retained step in this process, with no services and no change to the run."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from stepwell.configs.policy import Parallel
 from stepwell.dataplane.stores.simple import SimpleStore
-from stepwell.errors import BadInput
 from stepwell.records.batches import Batches, DamagedBatch
 from stepwell.records.checkpoints import Checkpoints, DamagedCheckpoint
 from stepwell.records.identity import last_start, recipe_of
@@ -18,7 +16,7 @@ from stepwell.records.schema import ModelInfo
 from stepwell.workers.addresses import LOOPBACK
 from stepwell.workers.base import WorkerSetup
 from stepwell.workers.extension import build_trainer
-from stepwell.workers.model_source import check_unchanged
+from stepwell.workers.model_source import check_unchanged, same_model_in
 from stepwell.workers.scorer import put_back
 
 
@@ -50,9 +48,7 @@ def export_step(journal: Journal, step: int, folder: Path, adapter: bool, warn: 
 def _starting_model(journal: Journal, model: ModelInfo) -> ModelInfo:
     """The original, or else the run's own copy. A run of the first release has none, but may have moved with it."""
     for folder in (Path(model.folder), journal.starting_model, new_place(Path(model.folder), journal)):
-        if folder and folder.is_dir():
-            with suppress(BadInput):
-                check_unchanged(found := model.model_copy(update={"folder": str(folder)}))
-                return found
+        if folder and (found := same_model_in(folder, model)):
+            return found
     check_unchanged(model)
     return model

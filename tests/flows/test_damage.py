@@ -16,6 +16,7 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.claim import claim_folder, open_for_reading
 from stepwell.flows.prefect_client import using
 from stepwell.records import views
+from stepwell.records.exports import damaged_export
 from stepwell.records.fork import ForkPoint
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
@@ -145,6 +146,45 @@ def test_the_first_command_deletes_nothing_from_a_run_that_lost_its_start(runs, 
     assert before and work_in(journal.folder) == before
 
 
+@pytest.mark.parametrize("recipe_file", ["as written", "edited", "cut"])
+def test_a_later_start_is_rebuilt_with_the_run_s_own_settings(runs, copy_of, recipe_file):
+    journal = copy_of("killed", with_copies=False)
+    cut(shutil.copy(journal.starts.file(1), journal.starts.file(2)))
+    if recipe_file == "edited":
+        journal.recipe_file.write_text(json.dumps(runs.recipe("grpo.seed=99").public()))
+    elif recipe_file == "cut":
+        cut(journal.recipe_file)
+    open_for_reading(journal.folder, runtime := Runtime([]))
+    assert ("from recipe.yaml" in runtime.warnings[0]) == (recipe_file == "as written")
+    assert journal.starts[2].recipe == journal.starts[1].recipe
+
+
+def test_a_seal_that_was_taken_back_is_not_restored_from_its_copy(copy_of):
+    journal = copy_of("killed")
+    cut(next(journal.folder.glob("batches/000004-*")))
+    for _ in range(2):
+        open_for_reading(journal.folder, runtime := Runtime([]))
+    assert runtime.warnings == [] and journal.seals.numbers() == [1, 2, 3] and views.left_out(journal) == []
+
+
+@pytest.mark.parametrize("with_copies", [True, False])
+def test_status_says_that_a_record_was_deleted(copy_of, capsys, with_copies):
+    journal = copy_of("finished", with_copies=with_copies)
+    journal.commits.file(4).unlink()
+    assert main(["status", str(journal.folder)]) == 0
+    assert "commits/000004.json is missing" in capsys.readouterr().err
+
+
+def test_a_fork_of_a_copy_that_went_its_own_way_does_not_take_the_original_s_fork(runs, copy_of, project):
+    journal = copy_of("finished")
+    commit = journal.commits[3].model_copy(update={"fingerprint": "other"})
+    journal.commits.file(3).unlink()
+    journal.commits.write(3, commit)
+    train(runs.recipe(), project.run_dir, fork=ForkPoint(Journal(runs.folder / "finished"), 3))
+    with pytest.raises(BadInput, match="another run than this fork"):
+        train(runs.recipe(), project.run_dir, fork=ForkPoint(journal, 3))
+
+
 def test_a_folder_with_someone_else_s_run_json_is_left_alone(project):
     project.write("run.json", "{}")
     with pytest.raises(RunFailed, match="not stepwell's"):
@@ -189,7 +229,10 @@ def test_a_damaged_model_is_exported_again_and_an_edited_one_is_kept(runs, copy_
             return claim.is_complete()
 
     (journal.model / "generation_config.json").write_text("{}")
+    template = (journal.model / "chat_template.jinja").read_bytes()
+    (journal.model / "chat_template.jinja").write_text("{{ messages }}")
     assert is_complete()
+    (journal.model / "chat_template.jinja").write_bytes(template)
     for name in ("tokenizer.json", "chat_template.jinja"):
         cut(journal.model / name)
         assert not is_complete() and list(journal.damaged.glob(f"*/{name}"))
@@ -198,6 +241,15 @@ def test_a_damaged_model_is_exported_again_and_an_edited_one_is_kept(runs, copy_
     assert main(["eval", str(journal.folder), str(runs.folder / "recipe.yaml")]) == 2
     assert "model.safetensors was damaged, so the model is rebuilt" in resume(journal).warnings[0]
     assert final_state(journal.folder) == final_state(runs.folder / "finished")
+
+
+def test_an_adapter_that_was_taken_away_is_no_damage_but_half_of_one_is(project):
+    train(project.recipe("policy.lora.enabled=true", "grpo.max_num_steps=1"), project.run_dir)
+    journal = project.journal
+    cut(weights := journal.adapter / "adapter_model.safetensors")
+    assert (damaged_export(journal), damaged_export(journal, with_adapter=False)) == (weights, None)
+    shutil.rmtree(journal.adapter)
+    assert damaged_export(journal) is None
 
 
 def test_without_a_run_dir_a_damaged_run_is_mended_and_goes_on(runs, project, monkeypatch):
@@ -233,6 +285,8 @@ def test_a_run_outlasts_its_project_s_folder(tmp_path, tiny_model):
     recipe = project.recipe(f"policy.worker_extension_cls={old}/worker.py:Scaled", "grpo.max_num_steps=3")
     train(recipe, tmp_path / "unbroken")
     train(recipe, project.run_dir, Fault("journal.commits", 1, "after", victim="driver"))
+    cut(project.journal.code_file)
+    train(recipe, project.run_dir, Fault("journal.commits", 2, "after", victim="driver"))
     new = old.rename(tmp_path / "new name")
     journal = Journal(new / "run")
 
@@ -261,6 +315,18 @@ def test_resume_keeps_its_rows_when_the_file_is_replaced(runs, project):
     project.write_rows("train.jsonl", [{"question": "Another?"}])
     resume(project.journal)
     assert final_state(project.run_dir) == final_state(runs.folder / "finished")
+
+
+def test_train_takes_the_run_s_rows_only_when_all_their_files_are_gone(runs, project):
+    shutil.copy(project.folder / "train.jsonl", project.folder / "held.jsonl")
+    recipe = project.recipe(f"data.validation={project.folder}/held.jsonl", "grpo.max_num_steps=1")
+    train(recipe, project.run_dir)
+    (project.folder / "held.jsonl").unlink()
+    with pytest.raises(BadInput, match=r"held\.jsonl"):
+        train(recipe, project.run_dir)
+    (project.folder / "train.jsonl").unlink()
+    with claim_folder(recipe, project.run_dir, runtime := Runtime([])) as claim:
+        assert claim.is_complete() and "so the copy in" in runtime.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Runner:
         return self.project.recipe(f"name={self.name}", *SHORT, *overrides)
 
     def deploy(self, *overrides):
-        deploy([self.recipe(*overrides)], self.api, ExitStack())
+        deploy([self.recipe(*overrides)], self.api, ExitStack(), pytest.fail)
         self.deployment = self.client.read_deployment_by_name(f"train/{self.name}")
 
     def submit(self, **parameters):

@@ -31,6 +31,7 @@ class Served:
 
     def __init__(self, client, api):
         self.client, self.api, self.name = client, api, f"recipe-1.{uuid.uuid4().hex[:8]}"
+        self.warnings = []
 
     def recipe(self, *overrides):
         return load_recipe("quickstart", [f"name={self.name}", *overrides])
@@ -38,7 +39,7 @@ class Served:
     def start(self, *overrides):
         """Without `stop`, it is as if `up` was killed."""
         self.stack = ExitStack()
-        return deploy([self.recipe(*overrides)], self.api, self.stack)
+        return deploy([self.recipe(*overrides)], self.api, self.stack, self.warnings.append)
 
     def stop(self):
         self.stack.close()
@@ -170,8 +171,10 @@ def test_an_earlier_recipe_is_served_without_its_schedule_and_a_colleagues_is_le
     served.start(NIGHTLY)
     with monkeypatch.context() as patch:
         patch.setenv("STEPWELL_HOME", str(tmp_path))
-        assert f"train/{served.name}" not in deploy([], served.api, ExitStack()) and not served.stored.paused
-    assert f"train/{served.name}" in deploy([], served.api, ExitStack()) and served.stored.paused
+        assert (
+            f"train/{served.name}" not in deploy([], served.api, ExitStack(), pytest.fail) and not served.stored.paused
+        )
+    assert f"train/{served.name}" in deploy([], served.api, ExitStack(), pytest.fail) and served.stored.paused
     served.start(NIGHTLY)
     assert not served.stored.paused
 
@@ -186,10 +189,29 @@ def test_a_deployment_of_the_first_release_is_resumed_with_the_users_changes(ser
         served.stop()
     its_own = EventFilter(resource={"id": [f"prefect.deployment.{served.stored.id}"]})
     wait_until(lambda: served.client.read_events(its_own, limit=9).total >= 2, every_s=0.5)
-    assert f"train/{served.name}" in deploy([], served.api, ExitStack())
+    assert f"train/{served.name}" in deploy([], served.api, ExitStack(), pytest.fail)
     served.start(LATER, "grpo.max_num_steps=11")
     assert not served.stored.paused and served.schedules == [("0 3 * * *", False), ("0 5 * * *", True)]
     assert (served.config.grpo.seed, served.config.grpo.max_num_steps) == (7, 11)
+
+
+def test_the_recipe_wins_over_a_first_release_deployment_whose_history_has_expired(served, monkeypatch):
+    served.start_as_first_released("grpo.max_num_steps=9")
+    served.stop()
+    no_events = served.client.read_events(EventFilter(resource={"id": ["none"]}), limit=1)
+    monkeypatch.setattr(type(served.client), "read_events", lambda *_, **__: no_events)
+    served.start("grpo.max_num_steps=11")
+    assert served.config.grpo.max_num_steps == 11 and not served.stored.paused
+
+
+def test_taking_over_a_colleagues_deployment_is_said_once(served, monkeypatch, tmp_path):
+    served.api = replace(served.api, is_ours=False)
+    served.start()
+    monkeypatch.setenv("STEPWELL_HOME", str(tmp_path))
+    served.start()
+    served.start()
+    (warning,) = served.warnings
+    assert warning.startswith(f"train/{served.name} was registered from another STEPWELL_HOME")
 
 
 def test_a_terminal_run_leaves_its_deployment_as_the_user_made_it(prefect):

@@ -58,6 +58,7 @@ class Runs:
 
 @pytest.fixture
 def runs(project):
+    tracking_server().connect()  # creates the database, which a driver that is killed would not wait for
     return Runs(project)
 
 
@@ -157,6 +158,18 @@ def test_files_that_were_damaged_through_a_hard_link_are_put_again(runs):
     files.replace(runs.path("run/model/config.json"), config + b"\n")
     runs.catch_up("run")
     assert (folders[0] / "config.json").read_bytes() == config, "the user's edit is not a repair"
+
+
+def test_checkpoints_that_the_user_deleted_from_the_folder_stay_in_mlflow_beside_their_own_files(runs):
+    runs.train("run", 4)
+    stored = Path(runs.run("run").info.artifact_uri, "checkpoints")
+    (stored / "mine.txt").write_text("Notes.")
+    shutil.rmtree(runs.path("run/checkpoints/step-000002"))
+    runs.catch_up("run")
+    assert sorted(each.name for each in stored.iterdir()) == ["mine.txt", "step-000002", "step-000004"]
+    shutil.rmtree(runs.path("run/checkpoints"))
+    runs.catch_up("run")
+    assert sorted(each.name for each in stored.iterdir()) == ["mine.txt", "step-000002", "step-000004"]
 
 
 def test_a_folder_whose_records_are_made_anew_keeps_its_run(runs):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from stepwell.workers.keeper import Service
+from stepwell.workers.leftovers import Lease
 from tests.project import descendants, still_running, wait_until
 
 # Its child leaves the process group, as Ray's workers do.
@@ -62,3 +63,10 @@ def test_the_next_command_ends_what_a_dead_owner_left_and_nothing_else(tmp_path)
         assert f"Ended {len(left)} processes" in next_command()
         assert (still_running(left), still_running(spared)) == ([], spared)
     assert not (tmp_path / "scratch").exists() and not list(tmp_path.glob("stepwell-leases-*/*"))
+
+
+def test_a_lease_that_was_cut_short_removes_no_folder(tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (lease := Lease(tmp_path / "lease_1")).file.write_text(f"{folder}/")
+    lease.remove()
+    assert folder.is_dir() and not lease.file.exists()

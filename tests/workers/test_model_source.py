@@ -293,6 +293,19 @@ def test_the_command_line_follows_the_hubs_variables(hub, repo, project):
     assert load(next(project.folder.glob(f"cache/*/snapshots/{commit}"))) == expected
 
 
+def test_resume_finds_a_hub_model_in_the_cache_or_else_in_the_run(hub, repo, project, prefect):
+    hub.push(repo)
+    project.env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(project.folder / "cache"), "HF_HUB_OFFLINE": "0"}
+    project.env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
+    project.cli("train", "recipe.yaml", f"policy.model_name={NAME}", "grpo.max_num_steps=1", "--run-dir", "run")
+    project.env["HF_HUB_OFFLINE"] = "1"
+    assert "can't be fetched" not in project.cli("resume", "run")
+    shutil.rmtree(project.folder / "cache")
+    assert "so the copy in" in project.cli("resume", "run", "grpo.max_num_steps=2")
+    first, second = project.journal.commits
+    assert first.fingerprint != second.fingerprint
+
+
 @pytest.mark.parametrize("layout", [pickle_weights, rename_weights])
 def test_a_fetched_model_trains_and_is_exported_with_its_templates(hub, repo, ours, project, prefect, layout):
     add_templates(repo)

@@ -1,7 +1,7 @@
 """Registers the deployments that `stepwell up` serves, and pauses their schedules while it doesn't."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
@@ -35,7 +35,7 @@ from stepwell.records import files
 _PAGE = 100
 
 
-def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list[str]:
+def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: Callable[[str], None]) -> list[str]:
     """Returns the deployments to serve: those of earlier starts too, so that their runs can be retried.
 
     Only the schedules of `recipes` start runs, and only until `stack` closes: with no runner, they would pile up.
@@ -56,6 +56,11 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack) -> list
             earlier = [each for each in _stored(client) if each.name in names or _is_ours(client, each, owner, api)]
             for each in earlier:
                 registration = Registration.stored_in(each)
+                if registration and registration.owner != owner and not api.is_ours:
+                    warn(
+                        f"{train.name}/{each.name} was registered from another STEPWELL_HOME, and now has this "
+                        "recipe's settings. If it is a colleague's, give your recipe another `name`."
+                    )
                 was_left_running = not (registration and registration.paused_by_up)  # by an `up` that was killed
                 if was_left_running or each.name in names:
                     pause_schedules(client, each)

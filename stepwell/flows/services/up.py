@@ -65,7 +65,7 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
             service.wait_until(lambda: answers(f"{mlflow}/health"))
         announce(servers := Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
         stack.enter_context(prefect_client.using(api))
-        runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack))
+        runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack, observer.warn))
         services.append(stack.enter_context(runner))
         ready(links.prefect_ui(), f"{ui}{runs_page}" if (ui := links.mlflow_ui()) else tracking_server().address)
         while True:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
 from stepwell.records import files
-from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.checkpoints import Checkpoints, steps_named, worth_keeping
+from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class RunArtifacts:
             self.put(folder, name)
 
     def mirror_checkpoints(self, journal: Journal) -> None:
-        """What the run folder prunes, MLflow drops too."""
+        """What the run folder prunes, MLflow drops too. What the user deletes from the folder, MLflow keeps."""
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         client, run_id, checkpoints = self._client, self._run_id, Checkpoints(journal.folder)
@@ -61,11 +62,13 @@ class RunArtifacts:
             except Exception:
                 if folders[name].exists():  # otherwise it was pruned meanwhile
                     raise
-        for each in client.list_artifacts(run_id, "checkpoints"):
-            if (name := Path(each.path).name) not in editions:
+        listed = {Path(each.path).name for each in client.list_artifacts(run_id, "checkpoints")}
+        steps = steps_named(listed | editions.keys())
+        for step in set(steps) - worth_keeping(steps, journal, recipe_of(last_start(journal)).checkpointing):
+            if (name := checkpoints.folder(step).name) in listed and name not in editions:
                 if name in held:
                     client.delete_tag(run_id, _TAG + name)
-                get_artifact_repository(self._uri, client.tracking_uri).delete_artifacts(each.path)
+                get_artifact_repository(self._uri, client.tracking_uri).delete_artifacts(f"checkpoints/{name}")
         self._mirrored = editions
 
     def _upload(self, wanted: dict[PurePosixPath, Path]) -> None:
