@@ -11,6 +11,7 @@ import psutil
 import pytest
 from prefect.client.schemas.filters import TaskRunFilter
 
+from tests.inprocess import train
 from tests.project import Project, descendants, final_state, mlflow_steps, still_running, wait_until
 
 pytestmark = pytest.mark.slow
@@ -165,7 +166,8 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
         if number != signal.SIGKILL:
             assert (driver.returncode, paced.status()["state"]) == (128 + number, "stopped"), output
             assert f"stepwell resume {paced.run_dir}" in output and "Traceback" not in output
-    paced.cli("resume", "run")
+    (paced.folder / "slow").unlink()
+    train(paced.recipe(*SETTINGS), paced.run_dir, resuming=True)
     assert_as_unbroken(paced, unbroken)
     assert paced.journal.mlflow_links.numbers() == [1]
     assert [prefect.read_flow_run(each).state_name for each in flow_runs] == ["Crashed", "Cancelled", "Cancelled"]

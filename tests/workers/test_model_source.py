@@ -1,7 +1,10 @@
 """Whatever transformers can load, we can. It is the reference, on a hub of our own and with a cache of its own."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -293,17 +296,26 @@ def test_the_command_line_follows_the_hubs_variables(hub, repo, project):
     assert load(next(project.folder.glob(f"cache/*/snapshots/{commit}"))) == expected
 
 
-def test_resume_finds_a_hub_model_in_the_cache_or_else_in_the_run(hub, repo, project, prefect):
+def test_a_new_process_finds_a_runs_commit_in_the_cache(hub, repo, ours):
     hub.push(repo)
-    project.env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(project.folder / "cache"), "HF_HUB_OFFLINE": "0"}
-    project.env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
-    project.cli("train", "recipe.yaml", f"policy.model_name={NAME}", "grpo.max_num_steps=1", "--run-dir", "run")
-    project.env["HF_HUB_OFFLINE"] = "1"
-    assert "can't be fetched" not in project.cli("resume", "run")
-    shutil.rmtree(project.folder / "cache")
-    assert "so the copy in" in project.cli("resume", "run", "grpo.max_num_steps=2")
+    model = ours.resolve()
+    code = f"from stepwell.workers.hub import fetch_snapshot; print(fetch_snapshot({NAME!r}, None, {model.revision!r}))"
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(ours.cache), "HF_HUB_OFFLINE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip() == model.folder
+
+
+def test_a_run_goes_on_from_its_own_copy_of_a_model_that_the_hub_no_longer_supplies(
+    hub, repo, ours, project, prefect, monkeypatch
+):
+    hub.push(repo)
+    ours.resolve()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(ours.cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    train(project.recipe(f"policy.model_name={NAME}", "grpo.max_num_steps=1"), project.run_dir)
+    shutil.rmtree(ours.cache)
+    runtime = train(project.recipe(f"policy.model_name={NAME}", "grpo.max_num_steps=2"), project.run_dir)
     first, second = project.journal.commits
-    assert first.fingerprint != second.fingerprint
+    assert "so the copy in" in runtime.warnings[0] and first.fingerprint != second.fingerprint
 
 
 @pytest.mark.parametrize("layout", [pickle_weights, rename_weights])
