@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 def project(project, prefect_server):
     """With an empty model cache, as a new user has."""
     project.use(prefect_server)
-    project.env |= {"OMP_NUM_THREADS": "", "HF_HOME": str(project.folder / "hf")}
+    project.env |= {"HF_HOME": str(project.folder / "hf")}
     project.env["HF_HUB_CACHE"] = str(project.folder / "hf/hub")  # in case the developer has set it
     return project
 

@@ -86,6 +86,7 @@ def test_the_nightly_example_is_a_valid_recipe():
     assert (recipe.policy.model_name, recipe.schedule.cron) == (f"models:/{recipe.name}@champion", "0 2 * * *")
 
 
+@pytest.mark.extended
 def test_the_work_pool_example_trains_on_a_prefect_worker(project, prefect):
     template = ProcessWorker.get_default_base_job_template()
     prefect.create_work_pool(WorkPoolCreate(name="gpus", type="process", base_job_template=template))

@@ -181,6 +181,7 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies
     paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
     driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "grpo.max_num_steps=99")
     paced.wait_for_step(12, driver)
+    paced.write("hold")  # quick calls need no GCS, so the run could otherwise reach its end
     assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
     assert "is in use" in paced.cli("resume", "run", expect=2)
     processes = still_running(descendants(driver))

@@ -107,16 +107,26 @@ def test_jobs_on_two_hosts_train_at_once_and_up_shows_how_each_ends(up, tmp_path
         assert finishing.driver.returncode == 0 and "warning" not in output, output
         assert up.api(f"flow_runs/{first.id}")["state_name"] == "Completed"
         assert mlflow_steps(finishing.journal) == [1, 2, 3, 4]
-
-        killed.driver = killed.start("resume", "run")
-        killed.wait_for_step(2, killed.driver)
-        assert not lock.is_held(up.folder / "home/turns" / os.uname().nodename / "terminal", shared=True)
-        up.set_state(killed.journal.prefect_links.last().id, "CANCELLING")
-        assert "Stopped." in killed.driver.communicate()[0] and killed.status()["state"] == "stopped"
     finally:
         for job in jobs:
             job.driver.kill()
             job.driver.wait()
+
+
+@pytest.mark.extended
+def test_a_job_on_another_host_holds_up_no_run_here_and_heeds_cancel(up, tmp_path, tiny_model):
+    job = on_host(HOSTS[0], up, tmp_path, tiny_model)
+    job.env = job.env | {"PREFECT_HOME": str(job.folder / "no-profile")}
+    job.write("hold")
+    driver = job.start("train", "recipe.yaml", "--run-dir", "run")
+    try:
+        job.wait_for_step(1, driver)
+        assert not lock.is_held(up.folder / "home/turns" / os.uname().nodename / "terminal", shared=True)
+        up.set_state(job.journal.prefect_links.last().id, "CANCELLING")
+        assert "Stopped." in driver.communicate()[0] and job.status()["state"] == "stopped"
+    finally:
+        driver.kill()
+        driver.wait()
 
 
 def test_a_server_that_is_started_again_restores_its_ui_and_explains_a_damaged_database(up):

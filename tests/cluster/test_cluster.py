@@ -127,6 +127,7 @@ def test_ranks_land_in_order_of_node_and_gpu_and_too_large_a_request_is_named(tm
     assert "has 2 nodes with 3 GPUs" in report["refusal"]
 
 
+@pytest.mark.extended
 def test_the_research_template_calls_its_method_and_trains_with_its_loss(tiny_model):
     command = [sys.executable, ROOT / "examples/research/one_update.py", tiny_model]
     done = subprocess.run(command, capture_output=True, text=True)

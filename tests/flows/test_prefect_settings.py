@@ -210,6 +210,7 @@ def test_a_new_process_finds_each_file_and_explains_a_bad_one(tmp_path, name, te
     assert expected.format(tmp_path / name) in in_new_process(tmp_path, "print(named_server())")
 
 
+@pytest.mark.extended
 def test_up_its_runner_and_a_terminal_run_use_the_server_that_prefect_config_set_has_named(team, tmp_path, tiny_model):
     up = Up(tmp_path, tiny_model)
     up.env["PREFECT_HOME"] = str(tmp_path / "prefect")

@@ -142,6 +142,7 @@ def test_each_stored_deployment_loads_its_flow_which_takes_the_stored_parameters
             flow.validate_parameters(json.loads(parameters))
 
 
+@pytest.mark.extended
 def test_stored_flow_runs_are_retried_in_their_own_folders(user):
     (folder,) = ROOT.glob("runs/*")
     user.begin("recipe.yaml")
