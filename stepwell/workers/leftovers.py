@@ -62,7 +62,7 @@ class Lease:
         found = set()
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                if self.marker in process.environ():  # Ray's workers overwrite theirs, and so go with their parent
+                if self.marker in process.environ():  # a child may have another environment, and goes with its parent
                     found |= {process, *process.children(recursive=True)}
         return found
 

@@ -24,6 +24,8 @@ _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    # Or Ray's processes write their titles over their environment, by which a lease finds those that are orphaned.
+    "SPT_NOENV": "1",
     "RAY_worker_niceness": "0",
     # Or freed shared memory stays taken for up to a second, and the next write needs new pages.
     "RAY_free_objects_period_milliseconds": "0",

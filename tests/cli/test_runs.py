@@ -179,7 +179,8 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
 def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken, victim):
     """With its keeper killed first, and on a file system whose locks are those of NFS."""
     paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
-    driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "grpo.max_num_steps=99")
+    settings = "grpo.max_num_steps=99", "env.rewards=[rewards.py:score]"  # this project's, which heeds its `hold`
+    driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", *settings)
     paced.wait_for_step(12, driver)
     paced.write("hold")  # quick calls need no GCS, so the run could otherwise reach its end
     assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
@@ -191,4 +192,5 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies
     output = driver.communicate()[0]
     assert driver.returncode == 1 and f"To go on: stepwell resume {paced.run_dir}" in output, output
     assert re.search(r"error: .*Ray cluster", output) and "Ray cluster" in paced.status()["message"]
+    assert not [process for process in still_running(processes) if process.name().startswith("ray")]
     wait_until(lambda: not still_running(processes))
