@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments.grader import Grader
 from stepwell.environments.rewards import Completion
 from stepwell.environments.rows import Row

@@ -6,7 +6,8 @@ from pydantic import Field, JsonValue, model_validator
 
 from stepwell.configs.algorithm import Grpo, UpdateSettings
 from stepwell.configs.base import Section
-from stepwell.configs.inputs import Data, Env
+from stepwell.configs.env import Env
+from stepwell.configs.inputs import Data
 from stepwell.configs.loss import Loss
 from stepwell.configs.operations import RANKING_METRICS, Checkpointing, Cluster, DataPlane, Logger, Recovery
 from stepwell.configs.policy import Policy

@@ -7,7 +7,7 @@ from numbers import Real
 from types import ModuleType
 from typing import Any
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments.rows import Messages, Row
 from stepwell.environments.tools import Toolbox
 from stepwell.environments.user_calls import call_user, import_named

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from stepwell.configs.inputs import Reward
+from stepwell.configs.env import Reward
 from stepwell.configs.secrets import is_masked
 from stepwell.environments.built_in.base import BuiltIn
 from stepwell.errors import BadInput

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments.rewards import Began, Completion, Rewards, Scored, weighted_sum
 from stepwell.errors import RewardRaised, StepwellError
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from stepwell.configs.inputs import Env, Reward
+from stepwell.configs.env import Env, Reward
 from stepwell.configs.secrets import is_masked
 from stepwell.environments.built_in import clock
 from stepwell.environments.built_in.base import BuiltIn
@@ -35,6 +35,8 @@ class Completion:
     turns: Sequence[dict[str, Any]] = ()
     """In a conversation of several turns, the messages after the prompt."""
     environment_reward: float = 0.0
+    reply_prefix: str = ""
+    """The start of the assistant's turn that the prompt already held, such as a `<think>` of the chat template."""
 
     @property
     def where(self) -> str:
@@ -47,6 +49,7 @@ class Completion:
         return {
             "data_source": self.source,
             "extra_info": None,
+            "reply_prefix": self.reply_prefix,
             **row.columns,
             **dict.fromkeys(("prompt", "prompts"), row.prompt),
             **dict.fromkeys(("completion", "solution_str"), self.text),

@@ -31,6 +31,7 @@ def preflight(
     rewards, world = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}, World(recipe.env)
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
+    from stepwell.workers import reward_trials
     from stepwell.workers.row_checks import RowChecks
 
     prompter, config = _open_model(Path(inputs.model.folder), recipe, world)
@@ -48,7 +49,9 @@ def preflight(
             f"its reply. Set policy.max_total_sequence_length={positions}."
         )
     found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
-    return found | ({"reward_scores": checks.try_rewards(inputs.data["train"], data)} if try_rewards else {})
+    if try_rewards:
+        found["reward_scores"] = reward_trials.try_rewards(recipe, prompter, inputs.data["train"], data)
+    return found
 
 
 def _open_model(folder: Path, recipe: Recipe, world: World) -> tuple["Prompter", Any]:

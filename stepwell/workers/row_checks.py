@@ -1,8 +1,6 @@
-"""Checks every row against the tokenizer and the rewards, and tries the rewards out."""
+"""Checks every row against the tokenizer and the rewards."""
 
-import re
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,9 +10,8 @@ from typing import Any
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.episodes import Episode, World
-from stepwell.environments.grader import Grader
 from stepwell.environments.prompts import Prompter
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, StepwellError
 from stepwell.records.schema import Inputs
@@ -56,29 +53,6 @@ class RowChecks:
     def examples(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
         rows = islice(Dataset(data, "train"), NUM_EXAMPLES)
         return [{"prompt": self._render(row, info), "answer": row.answer} for row in rows]
-
-    def try_rewards(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
-        """On each dataset's first row, with its own answer as the reply and with a wrong one."""
-        found, first = [], 0
-        for rows in [part.rows for part in info.parts] or [info.rows]:
-            (row,), first = Dataset(data, "train").take([first]), first + rows
-            right = "An answer." if row.answer is None else str(row.answer)
-            wrong = re.sub(r"\d+(?=\D*$)", lambda number: f"{number[0]}1", right, count=1)
-            wrong = wrong if wrong != right else "I don't know."
-            reply = Completion(row, info.source_of(row))
-            replies = [replace(reply, text=text, ids=self._prompter.encode([text])[0]) for text in (right, wrong)]
-            env = self._recipe.envs[row.dataset]
-            try:
-                with closing(Grader(env, self._recipe.extra)) as grader:
-                    scores = grader.score(replies)
-            except StepwellError as error:
-                raise BadInput(str(error)) from None
-            for name in env.reward_names:
-                on_right, on_wrong = scores[f"rewards/{name}"]
-                found.append(
-                    {"dataset": row.dataset, "reward": name, "true_answer": on_right, "wrong_answer": on_wrong}
-                )
-        return found
 
     def _worth_tokenising(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
         """And whether it is in the sample. No token is shorter than a byte, so a short enough text surely fits."""

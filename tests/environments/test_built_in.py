@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised

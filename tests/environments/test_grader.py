@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments.grader import Grader
 from stepwell.environments.rewards import Completion
 from stepwell.environments.rows import Row

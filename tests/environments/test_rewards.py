@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from math_verify.errors import TimeoutException
 
-from stepwell.configs.inputs import Env
+from stepwell.configs.env import Env
 from stepwell.environments import math_reward
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row

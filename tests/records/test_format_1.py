@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import create_model
 
-from stepwell.configs.inputs import Reward
+from stepwell.configs.env import Reward
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.released import stable_settings
 from stepwell.records import views
