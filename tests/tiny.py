@@ -31,6 +31,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": _LLAMA
     | {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
     "mixtral": _LLAMA | {"num_local_experts": 4, "sliding_window": None},
+    "gpt_oss": _LLAMA | {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1},
     "gpt2": _SIZE | {"num_attention_heads": 4},
     "mistral": _LLAMA | {"sliding_window": 16},
     "gemma2": _LLAMA

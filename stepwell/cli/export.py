@@ -22,7 +22,7 @@ def export(args: Namespace) -> None:
         # This command drives nothing, and so is the one that may import torch.
         export_step = pkgutil.resolve_name("stepwell.workers.rebuild:export_step")
         try:
-            export_step(journal, args.step, folder, args.adapter, view.warn)
+            export_step(journal, args.step, folder, args.adapter, view.warn, args.dtype)
         except OSError as error:
             raise BadInput(f"can't write {folder}: {error.strerror}. Choose another --output.") from None
     print(f"{'Adapter' if args.adapter else 'Model'}: {folder}")
@@ -32,7 +32,7 @@ def _checked_target(args: Namespace, journal: Journal) -> Path:
     ForkPoint(journal, args.step).check_retained()
     if args.adapter and not recipe_of(last_start(journal)).policy.lora.enabled:
         raise BadInput(f"{journal.folder} did not train with policy.lora, so it has no adapter. Leave out --adapter.")
-    name = f"step-{args.step:06d}{'-adapter' * args.adapter}"
+    name = f"step-{args.step:06d}{'-adapter' * args.adapter}{f'-{args.dtype}' * bool(args.dtype)}"
     folder = user_path(args.output or journal.folder / "exports" / name).resolve()
     if args.output and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise BadInput(f"{folder} is not empty. Choose another --output.")

@@ -77,6 +77,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     sub = command("export", "export:export", "write the model as it was after a step", "dir", "step")
     sub.add_argument("-o", "--output", metavar="FOLDER", help="default: DIR/exports/step-N")
     sub.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, not the merged model")
+    sub.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: the run's checkpointing.export_dtype")
     sub = command("init", "init:init", "write a starter recipe, reward file and data")
     sub.add_argument("folder", metavar="FOLDER", nargs="?", default=".", help="default: the current folder")
     sub = command("convert", "convert:convert", "translate a NeMo RL GRPO recipe")

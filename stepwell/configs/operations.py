@@ -64,6 +64,8 @@ class Checkpointing(Section):
     """Keep only this many newest sealed batches, besides those that recovery needs; null keeps all."""
     checkpoint_must_save_by: str | None = None
     """Save and stop before this much time has passed since the command began, as "DD:HH:MM:SS"."""
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the exported model's weights. bfloat16 halves its size, and rounds the smallest updates away."""
 
     @field_validator("checkpoint_must_save_by", mode="before")
     @classmethod

@@ -57,7 +57,8 @@ class Staged:
 
 
 def find_model(recipe: Recipe, pinned: ModelInfo | None = None) -> ModelInfo:
-    return resolve_model(recipe.policy, pinned, lambda uri: fetch_model(tracking_server(), uri, home("models")))
+    cache = home("models")
+    return resolve_model(recipe.policy, pinned, lambda uri: fetch_model(tracking_server(), uri, cache), cache)
 
 
 @contextmanager

@@ -30,6 +30,8 @@ class ModelInfo(BaseModel, frozen=True):
     folder: str
     registered: str | None = None
     """For a model from MLflow's registry, the URI of its exact version."""
+    base: str | None = None
+    """For an adapter, the model that it was merged into. `folder` and `revision` are then the merged model's."""
 
 
 class Inputs(BaseModel, frozen=True):

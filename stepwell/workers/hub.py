@@ -15,13 +15,29 @@ from huggingface_hub import constants, errors
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
-from stepwell.workers.model_files import CONFIG, SMALL_FILES, TEMPLATES, missing_file, weight_names
+from stepwell.workers.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    PROCESSOR_FILES,
+    SMALL_FILES,
+    TEMPLATES,
+    missing_file,
+    weight_names,
+)
 
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", *_SENTENCEPIECE)
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # A mirror may list nothing, or the files of another commit, so these are always asked for.
-_USUAL = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja", f"{TEMPLATES}/tool_use.jinja")
+_USUAL = (
+    *_VOCABULARIES,
+    *_SETTINGS,
+    *PROCESSOR_FILES,
+    "merges.txt",
+    "chat_template.jinja",
+    f"{TEMPLATES}/tool_use.jinja",
+)
 _AT_ONCE = 8
 
 
@@ -64,23 +80,28 @@ def is_whole(folder: Path) -> bool:
 
 def _folder_of_config(name: str, revisions: Sequence[str]) -> Path:
     try:
-        if config := _download(name, revisions, CONFIG):
+        try:
+            config = _download(name, revisions, CONFIG)
+        except errors.LocalEntryNotFoundError as error:
+            if not _is_refusal(error) or not (config := _download(name, revisions, ADAPTER_CONFIG)):
+                raise
+        if config := config or _download(name, revisions, ADAPTER_CONFIG):
             return config.parent
-        raise _NotSupplied(f"it has no {CONFIG} at {revisions[0]}. An adapter must first be merged into its model.")
+        raise _NotSupplied(f"it has no {CONFIG} at {revisions[0]}.")
     except Exception:
-        if cached := _cached(name, revisions[0]):
+        if cached := _cached(name, revisions[0]) or _cached(name, revisions[0], ADAPTER_CONFIG):
             return cached
         raise
 
 
-def _cached(name: str, revision: str) -> Path | None:
+def _cached(name: str, revision: str, file: str = CONFIG) -> Path | None:
     """In two steps: where a mirror's API named another commit, the cache leads from that to the files' own."""
     with suppress(errors.RevisionResolutionError):
         commit = hf.resolve_revision(name, revision=revision, local_files_only=True).resolved
         # A mirror that has moved on leaves such a lead from a commit whose own files are still there.
         with suppress(errors.LocalEntryNotFoundError):
-            return Path(hf.hf_hub_download(name, CONFIG, revision=commit, local_files_only=True)).parent
-        if isinstance(config := hf.try_to_load_from_cache(name, CONFIG, revision=commit), str):
+            return Path(hf.hf_hub_download(name, file, revision=commit, local_files_only=True)).parent
+        if isinstance(config := hf.try_to_load_from_cache(name, file, revision=commit), str):
             return Path(config).parent
     return None
 
@@ -96,12 +117,15 @@ def _download(name: str, revisions: Sequence[str], file: str) -> Path | None:
             if revision == revisions[-1]:
                 raise
         except errors.LocalEntryNotFoundError as error:
-            # For a file that they lack, mirrors send a bare status, which the client takes for a broken connection.
-            answer = error.__cause__
-            is_refusal = isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (403, 404)
-            if not is_refusal or (file, revision) == (CONFIG, revisions[-1]):
+            if not _is_refusal(error) or (file, revision) == (CONFIG, revisions[-1]):
                 raise
     return None
+
+
+def _is_refusal(error: errors.LocalEntryNotFoundError) -> bool:
+    """For a file that they lack, mirrors send a bare status, which the client takes for a broken connection."""
+    answer = error.__cause__
+    return isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (403, 404)
 
 
 @dataclass(frozen=True)
@@ -112,6 +136,8 @@ class _Snapshot:
     folder: Path
 
     def complete(self) -> None:
+        if any((self.folder / name).is_file() for name in ADAPTER_WEIGHTS):
+            return
         listed = self._listed()
         if is_whole(self.folder):  # then it is used even if the hub fails, or the cache is read-only
             with suppress(Exception):
@@ -119,7 +145,9 @@ class _Snapshot:
             return
         self._fetch_all(list(dict.fromkeys([*_USUAL, *listed])))
         self._fetch_all(weight_names(self.folder, self._fetch))
-        if missing := missing_file(self.folder):
+        if (missing := missing_file(self.folder)) and not (
+            self._fetch(ADAPTER_CONFIG) and any(map(self._fetch, ADAPTER_WEIGHTS))
+        ):
             raise _NotSupplied(f"it has no {missing}.")
 
     def _listed(self) -> list[str]:

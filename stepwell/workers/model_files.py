@@ -10,7 +10,16 @@ from stepwell.errors import BadInput
 CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which transformers looks for them."""
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+START_ADAPTER = "start-adapter/lora.safetensors"
+"""In a model that stepwell has merged. Not beside its weights, where vLLM would load it as some of them."""
 TEMPLATES = "additional_chat_templates"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json"),
+)
 SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".codes", ".spm", ".tokenizer")
 """The suffixes of configs, vocabularies and templates."""
 
@@ -37,6 +46,6 @@ def missing_file(folder: Path) -> str | None:
 
 def loadable_files(folder: Path) -> list[Path]:
     """All that it takes to load the model and to give the folder's digest, relative to the folder."""
-    found = (*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"))
+    found = (*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"), folder / START_ADAPTER)
     kept = {file for file in found if file.suffix in (*SMALL_FILES, ".safetensors") and file.is_file()}
     return sorted({file.relative_to(folder) for file in kept} | set(map(Path, weight_names(folder))))

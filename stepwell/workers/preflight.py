@@ -58,9 +58,11 @@ def _open_model(folder: Path, recipe: Recipe, world: World) -> tuple["Prompter",
     from transformers import AutoConfig
 
     from stepwell.environments.prompts import Prompter
+    from stepwell.workers.model_checks import check_model
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        check_model(config, folder)
         prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas)
         for file in folder.glob("*.safetensors"):
             safe_open(file, "np")
@@ -69,8 +71,6 @@ def _open_model(folder: Path, recipe: Recipe, world: World) -> tuple["Prompter",
     except Exception as error:  # transformers raises many unrelated types
         cause = str(error).strip().partition("\n")[0]
         raise BadInput(f"policy.model_name: can't load {folder}: {cause}") from None
-    if config.is_encoder_decoder:
-        raise BadInput(f"policy.model_name: {folder} is an encoder-decoder. Choose a causal language model.")
     config = config.get_text_config()
     if unknown := [token for token in recipe.policy.generation.stop_token_ids if token >= config.vocab_size]:
         raise BadInput(f"policy.generation.stop_token_ids: {unknown[0]} is not among {config.vocab_size} tokens.")

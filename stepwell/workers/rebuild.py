@@ -20,11 +20,17 @@ from stepwell.workers.model_source import check_unchanged, same_model_in
 from stepwell.workers.scorer import put_back
 
 
-def export_step(journal: Journal, step: int, folder: Path, adapter: bool, warn: Callable[[str], None]) -> None:
+def export_step(
+    journal: Journal, step: int, folder: Path, adapter: bool, warn: Callable[[str], None], dtype: str | None = None
+) -> None:
     start, conditions = last_start(journal), journal.conditions.last_whole()
     inputs = start.inputs.model_copy(update={"model": _starting_model(journal, start.inputs.model)})
     threads = int(conditions.facts["threads"]) if conditions and conditions.facts else None  # rounding depends on it
     recipe = recipe_of(start)
+    if dtype:
+        recipe = recipe.model_copy(
+            update={"checkpointing": recipe.checkpointing.model_copy(update={"export_dtype": dtype})}
+        )
     on_one_rank = recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"parallel": Parallel()})})
     trainer = build_trainer(WorkerSetup(on_one_rank, inputs, journal.folder, threads, kept_code(journal)))
     for saved in reversed([saved for saved in Checkpoints(journal.folder).steps() if saved <= step]):

@@ -8,6 +8,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from stepwell.algorithms.seeds import derive_seed
@@ -27,6 +28,7 @@ from stepwell.workers.objective import LossInputs, TokenLoss, grpo_loss
 from stepwell.workers.peers import Peers
 from stepwell.workers.runtime import Gone
 from stepwell.workers.tensors import fingerprint, to_raw
+from stepwell.workers.trainers.export_tokenizer import replace_chat_template
 from stepwell.workers.trainers.protocol import Forward, TrainerBackend
 from stepwell.workers.trainers.torch.backend import TorchTrainer
 from stepwell.workers.update import Outline, outline_of, own_shard, reference_logprobs, update, update_shard
@@ -214,10 +216,11 @@ class TrainerWorker(_ModelWorker):
     @_on_the_gpu
     def export(self, target: Path, adapter: bool) -> None:
         with self._peers.new_folder(target) as folder:
-            self.backend.export(folder, adapter=adapter)
+            dtype = getattr(torch, self.recipe.checkpointing.export_dtype)
+            self.backend.export(folder, adapter=adapter, dtype=dtype)
             template = self.recipe.policy.tokenizer.chat_template
             if self.rank == 0 and template and template != "none":
-                (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+                replace_chat_template(folder, template)
 
     def call_for_script(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """For `Policy`, whose user wants their own traceback, and workers that are still there afterwards."""

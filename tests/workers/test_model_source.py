@@ -51,7 +51,7 @@ class Machine:
         return self.client.submit(in_client, self.settings, function, *args).result()
 
     def resolve(self, revision=None, pinned=None, name=NAME):
-        return self.run(resolve_model, Policy(model_name=name, revision=revision), pinned, None)
+        return self.run(resolve_model, Policy(model_name=name, revision=revision), pinned, None, self.cache / "merged")
 
 
 @pytest.fixture
@@ -343,7 +343,7 @@ def test_the_store_has_room_for_pickled_weights(repo, project):
 
 
 def local(folder):
-    return resolve_model(Policy(model_name=str(folder)), None, None)
+    return resolve_model(Policy(model_name=str(folder)), None, None, None)
 
 
 def test_a_folders_digest_covers_pickled_weights_only_where_they_are_the_ones_loaded(repo):

@@ -30,15 +30,16 @@ def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: 
     description = Model(utc_time_created=created, model_uuid=None, mlflow_version=versions["mlflow"])
     # Without a signature, the server turns a request's texts into an array, which the flavour refuses.
     description.signature = ModelSignature(Schema([ColSpec("string")]), Schema([ColSpec("string")]))
+    config = json.loads((model / "config.json").read_bytes())
     description.add_flavor(
         "transformers",
         transformers_version=versions["transformers"],
         task="text-generation",
         instance_type="TextGenerationPipeline",
-        pipeline_model_type=json.loads((model / "config.json").read_bytes())["architectures"][0],
+        pipeline_model_type=config["architectures"][0],
         source_model_name="",
         model_binary="model",
-        torch_dtype="torch.float32",
+        torch_dtype=f"torch.{config.get('dtype') or 'float32'}",
         components=["tokenizer"],
         tokenizer_type="AutoTokenizer",
     )

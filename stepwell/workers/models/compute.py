@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 import transformers
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from stepwell.configs.policy import Policy
 from stepwell.errors import BadInput
@@ -76,14 +77,25 @@ def half_the_threads() -> Iterator[None]:
 
 def load_model(folder: Path, compute: Compute, dtype: torch.dtype) -> PreTrainedModel:
     """The model with weights of type `dtype`, in evaluation mode and so without dropout."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
-    model: PreTrainedModel = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise BadInput(f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    model = load_whole(folder, dtype)
     # Loaded tensors can be views of the file. Its layout would then decide their alignment, and so rounding.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.to(compute.device, copy=True)
     if compute.takes_onednn:
         use_onednn(model)
     model.eval()
+    return model
+
+
+def load_whole(folder: Path, dtype: torch.dtype, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    """In main memory. Quantized weights can't be trained, and transformers would keep them so where it sees a GPU."""
+    config = AutoConfig.from_pretrained(folder)
+    if quantization := getattr(config, "quantization_config", None):
+        quantization["dequantize"] = True
+    loaded: Any = auto.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True)
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise BadInput(f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if quantization and dtype == torch.float32:
+        nn.Module.float(model)  # MXFP4 comes back as bfloat16, whatever was asked for
     return model

@@ -1,7 +1,7 @@
 """A model without its weights, and those weights one at a time. Neither needs memory for a whole model."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
@@ -20,16 +20,14 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def build_skeleton(folder: Path) -> PreTrainedModel:
+def build_skeleton(folder: Path, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
     """Its fp32 parameters are on the meta device. Its buffers are real: no file holds the rotary frequencies."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(folder), dtype=torch.float32
-        )
+        model: PreTrainedModel = auto.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     model.eval()
     return model
 
@@ -50,29 +48,37 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def names_in_model(
+    model: PreTrainedModel, keys: Iterable[str]
+) -> Iterator[tuple[str, str, tuple[WeightConverter, str] | None]]:
+    """Each stored key that the model takes, its name there, and any converter with the pattern that the key matched."""
+    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name in state:
+            yield key, name, None if pattern is None else (by_pattern[pattern], pattern)
+        elif key in state:
+            yield key, key, None
+
+
 def stored_weights(folder: Path) -> Iterator[tuple[str, list[int], Any]]:
     """Each weight's name in the model, its shape, and something to slice it from.
 
     Only the slice is read, unless transformers has to assemble the weight, as it does from a layer's experts.
     """
     model = build_skeleton(folder)
-    state = model.state_dict()
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     assembled: dict[str, WeightConverter] = {}
     with ExitStack() as stack:
         opened = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in weight_files(folder)]
         files = {key: file for file in opened for key in file.offset_keys()}
-        for key in sorted(files, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-            if name not in state:
-                name, pattern = key, None
-            if pattern is not None:
-                converter = assembled.setdefault(name, deepcopy(by_pattern[pattern]))
-                converter.add_tensor(name, key, pattern, partial(files[key].get_tensor, key))  # type: ignore[arg-type]
-            elif name in state:
+        for key, name, rule in names_in_model(model, files):
+            if rule is not None:
+                converter = assembled.setdefault(name, deepcopy(rule[0]))
+                converter.add_tensor(name, key, rule[1], partial(files[key].get_tensor, key))  # type: ignore[arg-type]
+            else:
                 stored = files[key].get_slice(key)
                 yield name, stored.get_shape(), stored
         while assembled:

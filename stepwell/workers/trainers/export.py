@@ -3,55 +3,66 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from stepwell.workers.models.published import PublishedLayout
 from stepwell.workers.models.skeleton import INDEX, WEIGHTS, build_skeleton
+from stepwell.workers.trainers.export_config import write_configs
+from stepwell.workers.trainers.export_tokenizer import write_tokenizer
 
-GENERATION_CONFIG = "generation_config.json"
 FILE_BYTES = 5 * 10**9
 
 
 def write_model(
-    tensors: dict[str, Tensor], gather: Callable[[str], Tensor], is_writer: bool, model_dir: Path, folder: Path
+    tensors: dict[str, Tensor],
+    gather: Callable[[str], Tensor],
+    is_writer: bool,
+    model_dir: Path,
+    folder: Path,
+    dtype: torch.dtype,
+    auto: Any = AutoModelForCausalLM,
 ) -> None:
     """`tensors` give only names and sizes. The values come from `gather`."""
-    files = _plan_files(tensors)
-    skeleton = build_skeleton(model_dir)
-    index: dict[str, str] = {}
+    skeleton = build_skeleton(model_dir, auto)
+    layout, types = PublishedLayout(skeleton, model_dir), _exported_types(skeleton, tensors, dtype)
+    files = _plan_files({name: tensor.numel() * types[name].itemsize for name, tensor in tensors.items()})
+    index, total = {}, 0
     with system_errors(folder):
-        for file, names in files.items():
+        for number, (file, names) in enumerate(files.items(), 1):
             gathered = {}
             for name in names:
                 tensor = gather(name)
                 if is_writer:
-                    gathered[name] = tensor.cpu()
+                    gathered[name] = tensor.to("cpu", types[name])
             if is_writer:
-                # Other engines know the weights only by the names and shapes that the family was published with.
-                published = revert_weight_conversion(skeleton, gathered)
+                published = layout.convert(gathered) | (layout.untrained(dtype) if number == len(files) else {})
                 write_tensors(published, folder / file)
                 index |= dict.fromkeys(published, file)
+                total += sum(tensor.nbytes for tensor in published.values())
         if is_writer:
             if len(files) > 1:
-                metadata = {"total_size": sum(map(_size, tensors.values()))}
+                metadata = {"total_size": total}
                 (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": index}, indent=2))
-            write_configs(skeleton, model_dir, folder)
-            AutoTokenizer.from_pretrained(model_dir).save_pretrained(folder)
+            write_configs(skeleton, model_dir, folder, dtype)
+            write_tokenizer(model_dir, folder)
 
 
-def write_configs(model: PreTrainedModel, model_dir: Path, folder: Path) -> None:
-    model.config.save_pretrained(folder)
-    # transformers loads generation configs that it then refuses to save, so the file is copied instead.
-    if (model_dir / GENERATION_CONFIG).exists():
-        shutil.copyfile(model_dir / GENERATION_CONFIG, folder / GENERATION_CONFIG)
+def _exported_types(model: PreTrainedModel, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Buffers keep their type, as do the weights that transformers never loads in 16 bits, such as routers' biases."""
+    parameters, exact = dict(model.named_parameters()), model._keep_in_fp32_modules_strict or ()
+    return {
+        name: dtype if name in parameters and not any(re.search(part, name) for part in exact) else tensor.dtype
+        for name, tensor in tensors.items()
+    }
 
 
 @contextmanager
@@ -66,13 +77,13 @@ def system_errors(folder: Path) -> Iterator[None]:
         raise
 
 
-def _plan_files(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+def _plan_files(sizes: dict[str, int]) -> dict[str, list[str]]:
     """A numbered layer stays in one file, because several of its weights may be published as one."""
     files: list[list[str]] = []
     room = 0
-    for _, group in groupby(tensors, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+    for _, group in groupby(sizes, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
         names = list(group)
-        size = sum(_size(tensors[name]) for name in names)
+        size = sum(sizes[name] for name in names)
         if size > room:
             files.append([])
             room = FILE_BYTES
@@ -81,10 +92,6 @@ def _plan_files(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
     if len(files) == 1:
         return {WEIGHTS: files[0]}
     return {f"model-{i:05}-of-{len(files):05}.safetensors": names for i, names in enumerate(files, 1)}
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

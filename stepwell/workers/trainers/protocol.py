@@ -82,7 +82,7 @@ class TrainerBackend(Protocol):
     def load(self, folder: Path) -> None:
         """Restores exactly what `save` wrote, at any layout. After an error the state is undefined."""
 
-    def export(self, folder: Path, *, adapter: bool = False) -> None:
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """Writes the model and its tokenizer for plain transformers, adapters merged in; or only those, for peft."""
 
     def offload(self) -> None:

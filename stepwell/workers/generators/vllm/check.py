@@ -54,7 +54,12 @@ _REASONS = {
 def check_vllm(model_dir: Path, policy: Policy) -> None:
     if find_spec("vllm") is None:
         raise BadInput("policy.generation.backend: vLLM is not installed. Install stepwell's `vllm` extra.")
-    config = AutoConfig.from_pretrained(model_dir).get_text_config()
+    if getattr(whole := AutoConfig.from_pretrained(model_dir), "quantization_config", None):
+        raise BadInput(
+            f"policy.model_name: {model_dir} is quantized, and vLLM's copy of such weights can't take updates. Choose "
+            "the model that it was quantized from, or set policy.generation.backend=transformers."
+        )
+    config = whole.get_text_config()
     check_sampling(policy.generation)
     _check_heads(config, policy.generation.vllm_cfg.tensor_parallel_size)
     _check_positions(config, policy.max_total_sequence_length)

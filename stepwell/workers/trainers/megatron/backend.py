@@ -99,11 +99,11 @@ class MegatronTrainer:
             count.fill_(steps)
         self.optimizer.quantize_and_sync_model_params_from_main_params()
 
-    def export(self, folder: Path, *, adapter: bool = False) -> None:
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         if adapter:
             raise ValueError("This trainer has no adapters to export.")
         tensors: dict[str, Tensor] = dict(self._skeleton.named_parameters())
-        write_model(tensors, self._whole, dist.get_rank() == 0, self._model_dir, folder)
+        write_model(tensors, self._whole, dist.get_rank() == 0, self._model_dir, folder, dtype)
 
     def offload(self) -> None:
         if not self._on_cpu:

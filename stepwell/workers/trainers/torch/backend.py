@@ -75,11 +75,11 @@ class TorchTrainer:
     def load(self, folder: Path) -> None:
         load_checkpoint(self.model, self.optimizer, folder)
 
-    def export(self, folder: Path, *, adapter: bool = False) -> None:
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         if adapter:
-            export_adapters(self._network, self._policy, self._model_dir, folder)
+            export_adapters(self._network, self._policy, self._model_dir, folder, dtype)
         else:
-            export_model(self._network, self._model_dir, folder)
+            export_model(self._network, self._model_dir, folder, dtype)
 
     def offload(self) -> None:
         self._move(torch.device("cpu"))

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from stepwell.errors import RunFailed
 from stepwell.workers.models.lora import adapted_layers, trained_parameters
-from stepwell.workers.trainers.export import system_errors, write_configs
+from stepwell.workers.trainers.export import system_errors
+from stepwell.workers.trainers.export_config import write_configs
 from stepwell.workers.trainers.torch.export import unique_tensors
 from stepwell.workers.trainers.torch.fsdp import is_copy
 from stepwell.workers.trainers.torch.setup import Network
@@ -40,7 +41,7 @@ def save_checkpoint(network: Network, adamw: torch.optim.AdamW, model_dir: Path,
         _write(network, dict(trained_parameters(model)) if adapters else unique_tensors(model), folder, "model")
         _write(network, optimizer, folder, "optimizer")
         if network.rank == 0 and not adapters:
-            write_configs(model, model_dir, folder)
+            write_configs(model, model_dir, folder, torch.float32)
 
 
 @torch.no_grad()

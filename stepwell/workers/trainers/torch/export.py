@@ -3,28 +3,31 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer
 
 from stepwell.configs.policy import Policy
+from stepwell.workers.model_files import ADAPTER_WEIGHTS
 from stepwell.workers.models.lora import ADAPTER, adapted_layers, adapter_config, trained_parameters
 from stepwell.workers.trainers.export import system_errors, write_model, write_tensors
+from stepwell.workers.trainers.export_tokenizer import write_tokenizer
 from stepwell.workers.trainers.torch.fsdp import base_tensors
 from stepwell.workers.trainers.torch.setup import Network
 from stepwell.workers.trainers.torch.shards import whole
+from stepwell.workers.trainers.torch.start_adapter import with_start_adapter
 
 
-def export_model(network: Network, model_dir: Path, folder: Path) -> None:
+def export_model(network: Network, model_dir: Path, folder: Path, dtype: torch.dtype) -> None:
     tensors = unique_tensors(network.model)
     adapted = {f"{name}.weight": layer for name, layer in adapted_layers(network.model).items()}
 
     def gather(name: str) -> Tensor:
         return whole(tensors[name]) + _delta(adapted[name]) if name in adapted else whole(tensors[name])
 
-    write_model(tensors, gather, network.rank == 0, model_dir, folder)
+    write_model(tensors, gather, network.rank == 0, model_dir, folder, dtype)
 
 
-def export_adapters(network: Network, policy: Policy, model_dir: Path, folder: Path) -> None:
+def export_adapters(network: Network, policy: Policy, model_dir: Path, folder: Path, dtype: torch.dtype) -> None:
     model = network.model
     if not (layers := adapted_layers(model)):
         raise ValueError("This trainer has no adapters to export.")
@@ -33,10 +36,12 @@ def export_adapters(network: Network, policy: Policy, model_dir: Path, folder: P
         for name, parameter in trained_parameters(model).items()
     }
     if network.rank == 0:
+        config = adapter_config(model, policy, list(layers))
+        tensors = {name: each.to(dtype) for name, each in with_start_adapter(tensors, config, model_dir).items()}
         with system_errors(folder):
-            write_tensors(tensors, folder / "adapter_model.safetensors")
-            adapter_config(model, policy, list(layers)).save_pretrained(str(folder))
-            AutoTokenizer.from_pretrained(model_dir).save_pretrained(folder)
+            write_tensors(tensors, folder / ADAPTER_WEIGHTS[0])
+            config.save_pretrained(str(folder))
+            write_tokenizer(model_dir, folder)
 
 
 def unique_tensors(model: nn.Module) -> dict[str, Tensor]:

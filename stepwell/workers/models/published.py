@@ -1,0 +1,67 @@
+"""Between the weights that transformers holds and the names and shapes that other readers know them by."""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from stepwell.errors import BadInput
+from stepwell.workers.models.skeleton import names_in_model, weight_files
+
+_SCALES = "_scale_inv"
+
+
+class PublishedLayout:
+    """That of the files in `model_dir`. Of some multimodal models, transformers' causal class is only the text part."""
+
+    def __init__(self, model: PreTrainedModel, model_dir: Path) -> None:
+        self._model, self._config = model, AutoConfig.from_pretrained(model_dir)
+        self._files = {key: path for path in weight_files(model_dir) for key in safe_open(path, "pt").offset_keys()}
+        found = {key: (name, rule) for key, name, rule in names_in_model(model, self._files)}
+        # Files from before transformers had heads lack the base model's prefix, and no reader needs that kept.
+        self._keys = {
+            name: key
+            for key, (name, rule) in found.items()
+            if rule is None and name != f"{model.base_model_prefix}.{key}"
+        }
+        self._prefixes, self._untrained = ("", ""), []
+        if self._config.model_type != model.config.model_type:
+            name = next(name for name, each in model.named_parameters() if each is model.get_input_embeddings().weight)
+            if name not in self._keys:
+                raise BadInput(
+                    f"{model_dir} is multimodal, and needs safetensors files. Save the model that way first."
+                )
+            first, dot, rest = name.partition(".")
+            self._prefixes = first + dot, self._keys[name].removesuffix(rest)
+            others = (key for key in self._files if key not in found and not key.startswith(self._prefixes[1]))
+            self._untrained = [key for key in others if not key.endswith(_SCALES)]
+
+    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors` must hold whole layers, because several weights may be published as one."""
+        others = {name: tensor for name, tensor in tensors.items() if name not in self._keys}
+        held, stored = self._prefixes
+        return {self._keys[name]: tensor for name, tensor in tensors.items() if name in self._keys} | {
+            stored + name.removeprefix(held) if name.startswith(held) else name: tensor
+            for name, tensor in revert_weight_conversion(self._model, others).items()
+        }
+
+    def untrained(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """What the start holds besides its text part, such as a vision tower."""
+        tensors = {}
+        for key in self._untrained:
+            tensor = self._read(key)
+            if key + _SCALES in self._files:
+                scales = self._read(key + _SCALES).float()
+                for dim, block in zip((-2, -1), self._config.quantization_config["weight_block_size"], strict=True):
+                    scales = scales.repeat_interleave(block, dim).narrow(dim, 0, tensor.shape[dim])
+                tensor = tensor.float() * scales
+            tensors[key] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+        return tensors
+
+    def _read(self, key: str) -> Tensor:
+        with safe_open(self._files[key], "pt", backend="pread") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
