@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stepwell.algorithms.advantages import group_members
+from stepwell.algorithms.advantages import are_equal, group_members
 from stepwell.configs.algorithm import RewardScaling, RewardShaping
 
 
@@ -25,5 +25,9 @@ def shape(reward: float | None, length: int, is_cut_off: bool, config: RewardSha
 
 
 def groups_with_spread(rewards: Sequence[float | None], groups: Sequence[int]) -> list[list[int]]:
-    """The samples of each group whose scored replies don't all have one reward."""
-    return [members for members in group_members(groups) if len({rewards[i] for i in members} - {None}) > 1]
+    """The samples of each group whose scored replies don't all have one reward, apart from rounding."""
+    return [
+        members
+        for members in group_members(groups)
+        if not are_equal([reward for i in members if (reward := rewards[i]) is not None])
+    ]
