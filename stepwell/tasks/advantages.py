@@ -64,7 +64,8 @@ def _estimate(recipe: Recipe, batch: KVBatchMeta) -> list[float | None]:
             for dataset, env in recipe.envs.items()
         }
         scores = {name: tags[f"rewards/{name}"] for each in weights.values() for name in each}
-        return gdpo_advantages(scores, [weights[dataset] for dataset in tags["dataset"]], tags["group"], estimator)
+        own_weights, is_scored = [weights[name] for name in tags["dataset"]], [r is not None for r in tags["reward"]]
+        return gdpo_advantages(scores, own_weights, tags["group"], estimator, is_scored)
     if estimator.name == "reinforce_plus_plus":
         if not estimator.minus_baseline:
             return list(tags["reward"])
