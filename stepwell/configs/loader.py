@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stepwell.configs import schema
+from stepwell.configs.interpolations import resolve
 from stepwell.configs.paths import anchor_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
-from stepwell.configs.yaml_values import check_interpolations, first_line, parse_yaml, read_yaml
+from stepwell.configs.yaml_values import first_line, parse_yaml, read_yaml
 from stepwell.errors import BadInput
 
 SHIPPED = Path(__file__).parent / "recipes"
@@ -80,12 +80,13 @@ def _finish(
                 return layer
         return _Layer(label, Path.cwd(), frozenset())
 
-    check_interpolations(settings, label)
     try:
-        resolved = OmegaConf.to_container(OmegaConf.create(settings), resolve=True, throw_on_missing=True)
-    except (OmegaConfBaseException, RecursionError) as error:
-        key = re.sub(r"\[(\d+)\]", r".\1", str(getattr(error, "full_key", "")))
-        raise BadInput(f"{origin(key.split('.')).label}: {key}: {first_line(error)}") from None
+        resolved, failures = resolve(settings, label)
+    except OmegaConfBaseException as error:
+        key = re.sub(r"\[(\d+)\]", r".\1", str(error.full_key))
+        resolved, failures = {}, {tuple(key.split(".")): first_line(error)}
+    for path, reason in failures.items():
+        raise BadInput(f"{origin(path).label}: {'.'.join(path)}: {reason:.500}")
     try:
         recipe = Recipe.model_validate(resolved)
     except ValidationError as error:

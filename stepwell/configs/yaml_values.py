@@ -19,8 +19,8 @@ Key = tuple[str, ...]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
-_TOO_MUCH = f"expands past the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB of text"
-_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+TOO_MUCH = f"expands past the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB of text"
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 # YAML 1.1 reads 1e-6 as text, 010 as 8 and 1:30 as 90.
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _OTHER_BASE = re.compile(r"[-+]?0[\d_]+|.*:.*")
@@ -29,7 +29,6 @@ _HINTS = {
     r"^ *\xa0|:\xa0": "Replace the no-break spaces with ordinary ones.",
     r"^```": "Remove the ``` lines.",
 }
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:[\w.]+:\s*)?(\.*)([\w.\[\]-]+)")
 
 
 def read_yaml(file: Path) -> Any:
@@ -88,14 +87,14 @@ def _check_aliases(text: str) -> None:
             anchor, values_before, characters_before = unclosed.pop()
             sizes[anchor] = values - values_before, characters - characters_before
         if len(unclosed) > MAX_DEPTH:
-            raise _problem(f"it {_TOO_DEEP}", event)
+            raise _problem(f"it {TOO_DEEP}", event)
         if values > MAX_VALUES or characters > MAX_CHARACTERS:
-            raise _problem(f"it {_TOO_MUCH}", event)
+            raise _problem(f"it {TOO_MUCH}", event)
 
 
 def _value(node: yaml.Node, key: Key) -> Any:
     if len(key) > MAX_DEPTH:
-        raise _problem(f"it {_TOO_DEEP}", node)
+        raise _problem(f"it {TOO_DEEP}", node)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, (*key, str(index))) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.MappingNode):
@@ -129,39 +128,3 @@ def _map(node: yaml.MappingNode, key: Key) -> dict[str, Any]:
         else:
             own[name.value] = _value(item, (*key, name.value))
     return merged | own
-
-
-def check_interpolations(settings: dict[str, Any], label: str) -> None:
-    """Follows every `${...}` without building anything, since OmegaConf sets no limit on them."""
-    values = characters = 0
-
-    def visit(value: Any, key: Key, chain: tuple[Key, ...]) -> None:
-        nonlocal values, characters
-        values, characters = values + 1, characters + (len(value) if isinstance(value, str) else 0)
-        too_deep = max(len(key), len(chain)) > MAX_DEPTH
-        if too_deep or values > MAX_VALUES or characters > MAX_CHARACTERS:
-            start = ".".join((*chain, key)[0])
-            raise BadInput(f"{label}: {start:.200}: {_TOO_DEEP if too_deep else _TOO_MUCH}.")
-        for name, item in _children(value).items():
-            visit(item, (*key, name), chain)
-        if isinstance(value, str) and key not in chain:  # OmegaConf reports a circle
-            for dots, name in _REFERENCE.findall(value):
-                target = (*key[: -len(dots)], *re.findall(r"[\w-]+", name))
-                visit(*_follow(settings, target), (*chain, key))
-
-    visit(settings, (), ())
-
-
-def _children(value: Any) -> dict[str, Any]:
-    if isinstance(value, list):
-        return {str(index): item for index, item in enumerate(value)}
-    return value if isinstance(value, dict) else {}
-
-
-def _follow(value: Any, key: Key) -> tuple[Any, Key]:
-    """Stops early at text, which may itself stand for a map."""
-    for depth, name in enumerate(key):
-        if isinstance(value, str):
-            return value, key[:depth]
-        value = _children(value).get(name)
-    return value, key
