@@ -18,10 +18,10 @@ from stepwell.environments.built_in.base import BuiltIn
 from stepwell.errors import BadInput
 
 BUILT_IN_REWARDS = {
-    "math": "stepwell.environments.math_reward:math",
+    "math": "stepwell.environments.math_reward:Math",
     "exact_match": "stepwell.environments.built_in.text:ExactMatch",
     "regex": "stepwell.environments.built_in.text:Regex",
-    "multiple_choice": "stepwell.environments.built_in.text:multiple_choice",
+    "multiple_choice": "stepwell.environments.built_in.choices:MultipleChoice",
     "format": "stepwell.environments.built_in.text:Format",
     "judge": "stepwell.environments.built_in.judge:Judge",
     "environment": "stepwell.environments.built_in.text:environment",

@@ -2,61 +2,169 @@
 
 import re
 import threading
-from fractions import Fraction
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import product
+from typing import Any
 
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
+from math_verify.utils import timeout as time_limit
+from pydantic import PrivateAttr
 
-from stepwell.environments.built_in.answers import enclosed
+from stepwell.environments.built_in import latex
+from stepwell.environments.built_in.answers import accepted, enclosed, stated
+from stepwell.environments.built_in.numbers import DecimalMark, Number, read_number
+from stepwell.environments.built_in.numeric_answers import ReadsNumbers
+from stepwell.environments.built_in.reasoning import without_reasoning
+from stepwell.environments.rows import Row
+from stepwell.errors import BadInput
 
 _TIMEOUT_S = 5
-_NUMBER = re.compile(r"(-?)\\?\$?(-?(?:\d{1,3}(?:,\d{3})+|\d{1,100})(?:\.\d{1,100})?)\.?")
+_SMALL = Decimal("1e-4")
 _HASHES = re.compile(r"####\s*([^\n]+)")
+_SENTENCE_END = re.compile(r"(?<=\.)\s|(?<=!)\s+(?=[A-Z])")
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
+_IN_BRACKETS = re.compile(r"\([\d.,]+\)")
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mrz|mai|okt|dez)"
+_DAMAGED = {
+    re.compile(r"#[A-Z/0]+[!?A]|#{3,}|NaN|nan|<NA>"): "stands for an error or a missing value",
+    re.compile(rf"\d\d?(?:-|\. ){_MONTH}(?:-\d+)?|{_MONTH}-\d+"): "is a date, as a spreadsheet makes of 1/2",
+    re.compile(r"-?\d[.,]\d{5}E\+(?:1[1-9]|[2-9]\d)"): "is a long number whose last digits a spreadsheet has dropped",
+}
 
 
-def math(completion: str, answer: str) -> float | None:
-    """1 if the reply's final answer equals the true one, else 0. None if the grader can't tell."""
-    truth = _marked_answer(answer) or answer.strip()
-    given = _marked_answer(completion)
-    if given == truth:
+class Math(ReadsNumbers):
+    """`math`, with its checks of the data."""
+
+    _in_brackets: dict[str, Row] = PrivateAttr(default_factory=dict)
+    _not_accounts: set[str] = PrivateAttr(default_factory=set)
+    """The files that have a minus sign or an expression, so that (5) in them is 5."""
+
+    def __call__(self, completion: str, answer: Any, reply_prefix: str = "") -> float | None:
+        return math(reply_prefix + completion, answer, self.decimal_mark)
+
+    def check_row(self, row: Row, source: str, system_prompt: str | None = None) -> None:
+        where, truth = f"{source}, line {row.line}: the answer {row.answer!r:.60}", str(row.answer).strip()
+        if isinstance(row.answer, dict) or row.answer == []:
+            raise BadInput(f"{where} is no text, number or list of them. Name one with data.answer_key=COLUMN.KEY.")
+        for pattern, problem in _DAMAGED.items():
+            if pattern.fullmatch(truth):
+                raise BadInput(f"{where} {problem}. Type it again in a cell formatted as text, or in \\boxed{{}}.")
+        if _IN_BRACKETS.fullmatch(truth) and read_number(truth[1:-1]):
+            self._in_brackets.setdefault(source, row)
+        elif source not in self._not_accounts and not ((number := read_number(truth)) and number.value >= 0):
+            self._not_accounts.add(source)
+        super().check_row(row, source)
+
+    def check_rows_together(self) -> None:
+        for source, row in self._in_brackets.items():
+            if source not in self._not_accounts:
+                raise BadInput(
+                    f"{source}, line {row.line}: the answer {row.answer!r:.60} is ambiguous: in a column of numbers, "
+                    "brackets may mean a negative one. Write a minus sign, or a space after the comma of a pair."
+                )
+        super().check_rows_together()
+
+
+def math(completion: str, answer: Any, decimal_mark: DecimalMark = None) -> float | None:
+    """1 if the reply's final answer equals the true one or one of a list, else 0. None if the grader can't tell."""
+    reply, score = without_reasoning(completion), 0.0 if answer != [] else None
+    for truth in accepted(answer):
+        if (found := _grade(reply, without_reasoning(truth) or truth.strip(), decimal_mark)) == 1:
+            return 1.0
+        score = None if found is None else score
+    return score
+
+
+def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None:
+    truth, given = _final_answer(solution) or solution, _final_answer(reply)
+    if truth and truth in (given, reply):
         return 1.0
-    if given and (a := _number(given)) is not None and (b := _number(truth)) is not None:
-        return float(a == b)
+    true_number, number = read_number(truth, decimal_mark), read_number(given or "")
+    if given and true_number and number and true_number.unit in ("", "%") and number.unit in ("", "%"):
+        if true_number.is_written_as(given.replace("\\%", "").replace("%", ""), decimal_mark):
+            return 1.0
+        if true_number.unit == number.unit and not (true_number.may_be_an_expression or number.may_be_an_expression):
+            return 0.0
     # math-verify times out by a signal, which only the main thread can receive.
     timeout = _TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
     try:
-        gold = _parse_answer(truth, timeout)
-        if not gold:
+        golds = [gold for text in _readings(truth, true_number) if (gold := _parse_answer(text, timeout))]
+        if not golds:
             return None
-        guess = _parse_answer(given, timeout) if given else _parse(completion, timeout)
-        return float(verify(gold, guess, timeout_seconds=timeout, raise_on_error=True))
+        if given:
+            guesses = [_parse_answer(text, timeout) for text in _readings(given, number)]
+        else:
+            guesses = [_parse_reply(text, timeout) for text in latex.spellings(reply)]
+        return float(any(_are_equal(gold, guess, timeout) for gold, guess in product(golds, guesses)))
     except (TimeoutException, Exception):  # sympy raises all kinds on strange expressions
         return None
 
 
-def _marked_answer(text: str) -> str | None:
-    """What the last `\\boxed{}`, `<answer>` tag or `####` holds. A Markdown heading is not a marker."""
+def _final_answer(text: str) -> str | None:
+    """What the last `\\boxed{}`, `<answer>` tag or `####` holds; or else the expression after the last "Answer:".
+
+    A Markdown heading is not a marker.
+    """
+    end = len(text.rstrip())
     marked = [
         (match.start(), match[1].strip())
         for match in _HASHES.finditer(text)
-        if _number(match[1].strip()) is not None or not text[match.end() :].strip()
+        if match.end() >= end or ((number := read_number(match[1])) and not number.unit)
     ]
-    marked += enclosed(text)
-    return max(marked)[1] if marked else None
+    if marked := marked + enclosed(text):
+        return max(marked)[1]
+    return latex.as_expression(_SENTENCE_END.split(stated(text) or text, maxsplit=1)[0] if stated(text) else text)
 
 
-def _number(text: str) -> Fraction | None:
-    match = _NUMBER.fullmatch(text)
-    return Fraction(match[2].replace(",", "")) * (-1 if match[1] else 1) if match else None
+def _readings(text: str, number: Number | None) -> list[str]:
+    if number is None:
+        # 5! may be a factorial or an exclamation.
+        return latex.spellings(text) + ([text[:-1]] if text.endswith("!") and text[:-1].isdecimal() else [])
+    value = number.value
+    top, bottom = value.as_integer_ratio()
+    digits = str(top) if bottom == 1 else f"\\frac{{{top}}}{{{bottom}}}" if abs(value) < _SMALL else f"{value:f}"
+    own = f"{digits}\\%" if number.unit == "%" else f"{digits} {number.unit}".strip()
+    return [*latex.spellings(own), *(latex.spellings(text)[-1:] if number.may_be_an_expression else [])]
 
 
-def _parse_answer(text: str, timeout: int | None) -> list[object]:
+def _parse_answer(text: str, timeout: int | None) -> list[Any]:
     """A bare answer is LaTeX, unless it has words: "72 clips" is 72, not a product of letters."""
-    if (number := _number(text)) is not None:
-        text = str(number) if number.denominator == 1 else text.replace(",", "")
-    is_prose = "$" in text or re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,}", text)
-    return (_parse(text, timeout) if is_prose else []) or _parse(f"\\boxed{{{text}}}", timeout)
+    if (expression := latex.as_expression(text)) is None and ("$" in text or _WORD.search(text)):
+        if found := _parse(latex.delimited(text), timeout):
+            return found
+    return _parse(f"\\boxed{{{expression or text}}}", timeout)
 
 
-def _parse(text: str, timeout: int | None) -> list[object]:
+def _parse_reply(reply: str, timeout: int | None) -> list[Any]:
+    line = stated(reply)
+    return (_parse(latex.delimited(f"Answer: {line}"), timeout) if line else []) or _parse(
+        latex.delimited(reply), timeout
+    )
+
+
+def _parse(text: str, timeout: int | None) -> list[Any]:
     return list(parse(text, parsing_timeout=timeout, raise_on_error=True))
+
+
+def _are_equal(gold: list[Any], guess: list[Any], timeout: int | None) -> bool:
+    """math-verify rounds to 6 decimals and drops differences below 1e-15, so to it all small numbers are equal."""
+    if not verify(gold, guess, timeout_seconds=timeout, raise_on_error=True):
+        return False
+    sizes = time_limit(timeout)(lambda: [size for each in gold + guess for size in _sizes(each)])()
+    if (smallest := min(sizes, default=1)) >= _SMALL:
+        return True
+    zeros = -Decimal(smallest).adjusted()
+    return bool(verify(gold, guess, 5 + zeros, 15 + min(zeros, 5000), timeout_seconds=timeout, raise_on_error=True))
+
+
+def _sizes(parsed: Any) -> Iterator[Decimal]:
+    """Of the terms and coefficients that are numbers other than 0."""
+    if getattr(parsed, "is_number", False):
+        if (size := abs(parsed.doit().evalf())).is_Float and size:
+            yield Decimal(str(size))
+        if not parsed.is_Add:
+            return
+    for part in list(parsed) if getattr(parsed, "is_Matrix", False) else getattr(parsed, "args", ()):
+        yield from _sizes(part)

@@ -1,11 +1,17 @@
 """Finds the final answer in a reply, however much text stands before and after it."""
 
 import re
+from contextlib import suppress
+from typing import Any
+
+from stepwell.environments.cells import BadRow, parsed
 
 Marked = tuple[int, str]
 """Where it starts, and what it holds. The greatest is the last."""
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|[{}]")
+_EMPTY = re.compile(r"\s*\}")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _STATED = re.compile(r"(?i)(?:\banswer(?:\s+is\b:?|\**\s*:)|^####(?=.*\s*\Z))[\s*]*([^\n]+)", re.MULTILINE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
@@ -16,23 +22,36 @@ def enclosed(text: str) -> list[Marked]:
     end = text.rfind("</answer>")
     if end > 0 and (start := text.rfind("<answer>", 0, end)) >= 0:
         found.append((start, text[start + len("<answer>") : end].strip()))
-    for match in reversed(list(_BOX.finditer(text))):
-        if content := _braced(text, match.end()):
-            found.append((match.start(), content))
-            break
-    return found
+    return found + _last_box(text)
+
+
+def stated(text: str) -> str | None:
+    """The rest of the line after the last "Answer:" or its like."""
+    lines: list[str] = _STATED.findall(text)
+    return lines[-1] if lines else None
 
 
 def final_answer(text: str) -> str | None:
     """What the last tag or box holds; failing that, the rest of the line after the last "Answer:" or its like."""
-    marked = enclosed(text) or [(match.start(), match[1]) for match in _STATED.finditer(text)]
-    return _TEXT_COMMAND.sub(r"\1", max(marked)[1]) if marked else None
+    given = max(marked)[1] if (marked := enclosed(text)) else stated(text)
+    return given and _TEXT_COMMAND.sub(r"\1", given)
 
 
-def _braced(text: str, start: int) -> str | None:
-    depth = 1
-    for index in range(start, len(text)):
-        depth += {"{": 1, "}": -1}.get(text[index], 0)
-        if depth == 0:
-            return text[start:index].strip()
-    return None
+def accepted(answer: Any) -> list[str]:
+    """A row's true answer, or each of a list. A table holds a list as text, such as ['a', 'b']."""
+    if isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
+        with suppress(BadRow):
+            return [answer, *map(str, parsed(answer))]
+    return [str(each) for each in (answer if isinstance(answer, list) else [answer])]
+
+
+def _last_box(text: str) -> list[Marked]:
+    """In one pass, since a model that repeats itself may open thousands of boxes and close none."""
+    last: tuple[int, int, int] | None = None
+    unclosed: list[re.Match[str]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] != "}":
+            unclosed.append(brace)
+        elif unclosed and (box := unclosed.pop())[0] != "{" and not _EMPTY.match(text, box.end()):
+            last = max(last or (0, 0, 0), (box.start(), box.end(), brace.start()))
+    return [(last[0], text[last[1] : last[2]].strip())] if last else []

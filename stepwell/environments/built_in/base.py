@@ -1,6 +1,7 @@
 """What built-in rewards with settings have in common."""
 
 from stepwell.configs.base import Section
+from stepwell.environments.rows import Row
 
 
 class BuiltIn(Section):
@@ -10,3 +11,9 @@ class BuiltIn(Section):
     def needs(self) -> list[str]:
         """What every row must offer with these settings, besides the required arguments of `__call__`."""
         return []
+
+    def check_row(self, row: Row, source: str, system_prompt: str | None = None) -> None:
+        """Raises `BadInput` for a row that can't be graded right. It is cheap, and meant for every row."""
+
+    def check_rows_together(self) -> None:
+        """Raises `BadInput` for what shows only once `check_row` has seen all rows."""

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell.environments.built_in.answers import enclosed
+from stepwell.environments.built_in.reasoning import own_words, without_reasoning
 
 
 def reasoning_gym(
-    completion: str, reasoning_gym: str, question: str, metadata: dict[str, Any], answer: Any = None
+    completion: str, reasoning_gym: str, question: str, metadata: dict[str, Any], answer: Any = None, reply_prefix: str = "",
 ) -> float:
     """The task's own score, from 0 to 1. Some tasks have no single answer, and judge by `metadata`."""
-    marked = enclosed(completion)
-    given = max(marked)[1] if marked else completion.strip()
+    marked = enclosed(without_reasoning(reply_prefix + completion))
+    given = max(marked)[1] if marked else own_words(completion, reply_prefix)
     return float(_scorer(reasoning_gym)(given, {"question": question, "answer": answer, "metadata": metadata}))
 
 

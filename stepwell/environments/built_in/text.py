@@ -1,36 +1,36 @@
 """The built-in rewards that compare text."""
 
 import re
-from string import ascii_uppercase
 from typing import Any
 
-from stepwell.environments.built_in.answers import final_answer
+from stepwell.environments.built_in.answers import accepted, final_answer
 from stepwell.environments.built_in.base import BuiltIn
+from stepwell.environments.built_in.numbers import DecimalMark, read_number
+from stepwell.environments.built_in.numeric_answers import ReadsNumbers
+from stepwell.environments.built_in.reasoning import OPENING, TAG, left_open, own_words, without_reasoning
+from stepwell.environments.rows import Row
 
 _SENTENCE_END = re.compile(r"(?<=[.!])\s")
-_ONLY_A_LETTER = re.compile(r"(?i)\W*(?:(?:option|choice)\W+)?([a-z])\W*")
-# A letter that a word follows is "A cat" or "I think", unless that word begins a reason. A list is no choice.
-_LEADING_LETTER = re.compile(
-    r"\W*(?:(?i:option|choice)\W+)?([A-Z])"
-    r"(?:[*$]*[).:,\]\n](?!\W*(?:or\W+|and\W+)?[A-Z][).,]*(?:[).,]|$))|\s+(?:[-(]|(?:because|since|as|is)\b))"
-)
+# 007 and 3.10 may be codes or versions, so only another spelling of a true answer makes it a number.
+_AS_TYPED = re.compile(r"-?[0-9]+(?:\.(?!0+$)[0-9]{1,11})?\.?")
 _THINK_THEN_ANSWER = r"(?s)<think>((?!</?think>).)*</think>\s*<answer>((?!</?answer>).)*</answer>"
 
 
-class ExactMatch(BuiltIn):
+class ExactMatch(ReadsNumbers):
     """1 if the final answer, or else the whole reply or its last line, is the true answer or one of a list."""
 
     ignore_case: bool = True
 
-    def __call__(self, completion: str, answer: Any) -> float:
-        if (marked := final_answer(completion)) is None:
-            given = [completion, completion.strip().rpartition("\n")[2]]
+    def __call__(self, completion: str, answer: Any, reply_prefix: str = "") -> float:
+        own = own_words(completion, reply_prefix)
+        if (marked := final_answer(without_reasoning(reply_prefix + completion))) is None:
+            given = [own, own.rpartition("\n")[2], without_reasoning(reply_prefix + completion)]
         else:
-            given = [completion, marked, _SENTENCE_END.split(marked)[0]]
-        return float(any(_is_right(text, answer, self.ignore_case) for text in given))
+            given = [own, marked, _SENTENCE_END.split(marked)[0]]
+        return float(_is_right(given, answer, self.ignore_case, self.decimal_mark))
 
 
-class Regex(BuiltIn):
+class Regex(ReadsNumbers):
     """1 if the first group of the last match is the true answer. Without a group, 1 if there is a match."""
 
     pattern: re.Pattern[str]
@@ -40,33 +40,33 @@ class Regex(BuiltIn):
     def needs(self) -> list[str]:
         return ["answer"] if self.pattern.groups else []
 
-    def __call__(self, completion: str, answer: Any = None) -> float:
-        flags = self.pattern.flags | (re.IGNORECASE if self.ignore_case else 0)
-        matches = list(re.finditer(self.pattern.pattern, completion, flags))
-        if not matches or not self.pattern.groups:
-            return float(bool(matches))
-        return float(_is_right(matches[-1][1] or "", answer, self.ignore_case))
+    def check_row(self, row: Row, source: str, system_prompt: str | None = None) -> None:
+        if self.pattern.groups:
+            super().check_row(row, source)
+
+    def __call__(self, completion: str, answer: Any = None, reply_prefix: str = "") -> float:
+        pattern = re.compile(self.pattern.pattern, self.pattern.flags | (re.IGNORECASE if self.ignore_case else 0))
+        turn = reply_prefix + completion
+        if not pattern.groups:  # a match within the prefix alone is not the model's
+            spans_both = any(match.end() > len(reply_prefix) for match in pattern.finditer(turn))
+            return float(spans_both or bool(pattern.search(completion)))
+        texts = [completion, turn]
+        if TAG.search(turn) and not TAG.search(pattern.pattern.replace("\\", "")):
+            texts = [own_words(completion, reply_prefix), without_reasoning(turn)]
+        matches = list(pattern.finditer(texts[0])) or list(pattern.finditer(texts[1]))
+        return float(bool(matches) and _is_right([matches[-1][1] or ""], answer, self.ignore_case, self.decimal_mark))
 
 
 class Format(BuiltIn):
-    """1 if the whole reply matches, apart from white space around it."""
+    """1 if the whole reply matches, apart from white space around it, with or without the start that the prompt held."""
 
     pattern: re.Pattern[str] = re.compile(_THINK_THEN_ANSWER)
 
-    def __call__(self, completion: str) -> float:
-        return float(bool(self.pattern.fullmatch(completion.strip())))
-
-
-def multiple_choice(completion: str, answer: Any, choices: Any = None) -> float:
-    """1 if the reply chooses the true letter. With a list `choices`, `answer` may be an index from 0, or an entry."""
-    entries = [_plain(str(choice), True) for choice in choices] if isinstance(choices, list) else []
-    truth = str(answer).strip()
-    is_index = truth.isdecimal() and int(truth) < len(entries)
-    if not (letter := ascii_uppercase[int(truth)] if is_index else _choice(truth, entries)):
-        raise ValueError(f"the answer {truth!r:.80} is not a letter, nor an index or an entry of a column `choices`")
-    last_line = completion.strip().rpartition("\n")[2]
-    given = final_answer(completion) or (last_line if _ONLY_A_LETTER.fullmatch(last_line) else completion)
-    return float(_choice(given, entries) == letter)
+    def __call__(self, completion: str, reply_prefix: str = "") -> float:
+        opened = left_open(reply_prefix)
+        opens_again = opened and OPENING.match(completion.lstrip())
+        starts = {reply_prefix, opened} if opens_again else {reply_prefix, opened, ""}
+        return float(any(self.pattern.fullmatch((start + completion).strip()) for start in starts))
 
 
 def environment(environment_reward: float) -> float:
@@ -74,18 +74,20 @@ def environment(environment_reward: float) -> float:
     return environment_reward
 
 
-def _choice(text: str, entries: list[str]) -> str | None:
-    if match := _ONLY_A_LETTER.fullmatch(text) or _LEADING_LETTER.match(text):
-        return match[1].upper()
-    return dict(zip(entries, ascii_uppercase, strict=False)).get(_plain(text, True))
-
-
-def _is_right(given: str, answer: Any, ignore_case: bool) -> bool:
-    truths = [str(each) for each in (answer if isinstance(answer, list) else [answer])]
-    return _plain(given, ignore_case) in [_plain(final_answer(truth) or truth, ignore_case) for truth in truths]
-
-
-def _plain(text: str, ignore_case: bool) -> str:
+def plain(text: str, ignore_case: bool = True) -> str:
+    """Without spacing, bold type and a final full stop."""
     text = " ".join(text.split())
     text = text.removesuffix(".").strip("*") or text
     return text.casefold() if ignore_case else text
+
+
+def _is_right(given: list[str], answer: Any, ignore_case: bool, decimal_mark: DecimalMark) -> bool:
+    texts = {plain(text, ignore_case) for text in given}
+    for each in accepted(answer):
+        visible = without_reasoning(each) or each
+        truth = plain(final_answer(visible) or visible, ignore_case)
+        is_as_typed = _AS_TYPED.fullmatch(truth) and decimal_mark != ","
+        number = None if is_as_typed else read_number(truth, decimal_mark)
+        if truth in texts or (number and any(number.is_written_as(text, decimal_mark) for text in texts)):
+            return True
+    return False

@@ -1,0 +1,93 @@
+"""Rewrites a text so that math-verify takes each expression whole, and with its exact value."""
+
+import re
+from collections.abc import Iterator
+
+from stepwell.environments.built_in.numbers import EULER, PLAIN_CHARACTERS
+
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
+_COMMANDS = str.maketrans(
+    {"π": r"\pi ", "√": r"\sqrt", "∞": r"\infty ", "±": r"\pm ", "\N{MULTIPLICATION SIGN}": r"\times ", "÷": r"\div "}
+)
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
+_E_NOTATION = re.compile(r"(?<![\w.^])(\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d{1,3})(?!\w|\.\d)")
+_TIMES_TEN = re.compile(r"(?<![\d.^_])(\d+)(?:\.(\d+))? *(?:\\times|\\cdot|[x*·]) *10 *\^ *(?:([-+]?\d+)|(?=[{(]))")
+_DELIMITED = re.compile(r"(\$\$[^$]{1,2000}\$\$|(?<!\\)\$[^$\n]{1,500}\$|\\\[.{1,2000}?\\\]|\\\(.{1,500}?\\\))", re.DOTALL)
+_TEXT = r"\\(?:text|mbox|mathrm)\w{0,2} ?\{[^{}\n]*\}"
+_WORD = re.compile(rf"(?:{_TEXT}|[!#-9<-~])+")
+_NAME = re.compile(rf"{_TEXT}|\\[A-Za-z]+|(?<![A-Za-z])(?:sqrt|pi|sin|cos|tan|log|ln|exp|[xyz]{{2,3}})(?![A-Za-z])")
+_NOT_MATH = re.compile(r"[A-Za-z]{2}|[$#@`]|[ap]\.m\b|<<")
+_VARIABLE = "[a-fijnp-rt-z]"
+"""The letters that are seldom units, as they are in 5m or 2L."""
+_BEYOND_ARITHMETIC = re.compile(
+    rf"\\(?!text|mbox|mathrm)[A-Za-z]|sqrt|\d ?pi|(?:sin|cos|tan|log|ln|exp) ?[(_]|[\d)]\^[{{-]|\d\(|\d ?{_VARIABLE}"
+    rf"|{_VARIABLE}(?:\^| ?[-+*/] ?\d)|\d ?[-+*] ?{_VARIABLE}|^[(\[].*\d, .*[)\]]$"
+)
+_WANTS_MORE = re.compile(r"(?:[-+*/^=<>(\[{]|\\[A-Za-z]+|\\[,; ]?)\Z")
+_CONTINUES = re.compile(r"[+*/^=<>)\]}{\\]|-(?!\d)|sqrt|pi\b|[nxyz](?:\^| ?[-+=]|\.?(?:\n|\Z))")
+_LIST_SEPARATOR = re.compile(r",? (?:and|or) |, ")
+_DELIMITER = re.compile(r"(?<!\\)\$|\\[()\[\]]")
+
+
+def spellings(text: str) -> list[str]:
+    """In LaTeX, with exact powers of ten: 4.1 as a float times 10^18 is not 41 * 10^17. Two, if 2e-1 stands in it."""
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub(r"√ ?(\d+(?:\.\d+)?|[a-z])", r"√{\1}", text.translate(PLAIN_CHARACTERS)).replace("√(", " sqrt(")
+    text = _BOLD.sub(" ", text.translate(_COMMANDS))
+    as_numbers = _E_NOTATION.sub(r"\1\\times 10^{\2\3}", text)
+    return [_TIMES_TEN.sub(_exactly, each) for each in ([as_numbers, text] if re.search(EULER, text) else [as_numbers])]
+
+
+def delimited(prose: str) -> str:
+    """math-verify finds only arithmetic outside delimiters, so it would read 2\\sqrt{7} or 2x as 2."""
+    parts = _DELIMITED.split(prose)
+    parts[::2] = map(_with_delimiters, parts[::2])
+    return "".join(parts)
+
+
+def as_expression(line: str) -> str | None:
+    """The line without its delimiters, if it is one expression or a list of them, and has no words."""
+    line = _DELIMITER.sub("", _BOLD.sub("", line)).strip().removesuffix(".").strip()
+    spelled, end = spellings(line)[0].strip(), 0
+    for start, stop in _expressions(spelled):
+        if start != end and not _LIST_SEPARATOR.fullmatch(spelled, end, start):
+            return None
+        end = stop
+    has_unit = re.search(r"\d(?![a-fijnp-rt-z])[A-Za-z]", _NAME.sub(" ", spelled))
+    return line if line and end == len(spelled) and not has_unit else None
+
+
+def _exactly(match: re.Match[str]) -> str:
+    whole, decimals, exponent = match.groups()
+    mantissa = f"\\frac{{{(whole + decimals).lstrip('0') or 0}}}{{1{'0' * len(decimals)}}}" if decimals else whole
+    return f"{mantissa}\\times 10^" + (f"{{{exponent}}}" if exponent else "")
+
+
+def _with_delimiters(text: str) -> str:
+    pieces, end = [], 0
+    for start, stop in _expressions(text):
+        if _BEYOND_ARITHMETIC.search(expression := text[start:stop]):
+            pieces += [text[end:start], f" \\({expression}\\) "]
+            end = stop
+    return "".join([*pieces, text[end:]])
+
+
+def _expressions(text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of symbols that operators or brackets hold together, within one line."""
+    start, end, depth, previous = None, 0, 0, ""
+    for word in _WORD.finditer(text):
+        is_math = not _NOT_MATH.search(_NAME.sub(" ", word[0]))
+        is_held = depth > 0 or _WANTS_MORE.search(previous[-20:]) or _CONTINUES.match(text, word.start())
+        if start is not None and not (is_math and is_held and not text[end : word.start()].strip(" ")):
+            yield _trimmed(text, start, end)
+            start = None
+        if is_math and (start is not None or word[0] not in ("-", "*", "=")):  # a bullet is no minus sign
+            start, depth = (word.start(), 0) if start is None else (start, depth)
+            end, previous = word.end(), word[0]
+            depth += sum(map(previous.count, "([{")) - sum(map(previous.count, ")]}"))
+    if start is not None:
+        yield _trimmed(text, start, end)
+
+
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    return start, start + len(text[start:end].rstrip(".,?"))

@@ -1,0 +1,39 @@
+"""Tells a reply's reasoning from the rest of it."""
+
+import re
+
+_NAMES = r"(?:\w{1,20}:)?(?:think|thinking|reasoning)"
+OPENING = re.compile(
+    rf"<{_NAMES}>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>|<\|channel\|>analysis|<\|channel>"
+)
+_CLOSING = re.compile(
+    rf"</{_NAMES}>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>"
+    r"|<\|channel\|>final<\|message\|>|assistantfinal"  # gpt-oss, with and without its special tokens
+)
+TAG = re.compile(f"(?P<opening>{OPENING.pattern})|{_CLOSING.pattern}")
+
+
+def without_reasoning(turn: str) -> str:
+    """A closing tag with no opening one ends all that came before. A block left open runs to the end of the turn."""
+    kept, start, is_open = list[str](), 0, False
+    for tag in TAG.finditer(turn):
+        if tag["opening"] and not is_open:
+            kept.append(turn[start : tag.start()])
+        elif not is_open:
+            kept.clear()
+        start, is_open = tag.end(), bool(tag["opening"])
+    rest = turn[start:]
+    if is_open:  # a model that is still learning the format forgets to close the block before its answer
+        rest = rest[rest.rfind("<answer>") :] if "<answer>" in rest and rest.rstrip().endswith("</answer>") else ""
+    return "\n".join([*kept, rest]).strip()
+
+
+def left_open(prefix: str) -> str:
+    """The block of reasoning that is still open at the end, from its tag on. Empty if there is none."""
+    tags = list(TAG.finditer(prefix))
+    return prefix[tags[-1].start() :] if tags and tags[-1]["opening"] else ""
+
+
+def own_words(completion: str, reply_prefix: str) -> str:
+    """What the model itself wrote outside its reasoning."""
+    return without_reasoning(left_open(reply_prefix) + completion)
