@@ -23,8 +23,8 @@ from stepwell.errors import BadInput
 _TIMEOUT_S = 5
 _SMALL = Decimal("1e-4")
 _HASHES = re.compile(r"####\s*([^\n]+)")
-_SENTENCE_END = re.compile(r"(?<=\.)\s|(?<=!)\s+(?=[A-Z])")
-_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}")
+_SENTENCE_END = re.compile(r"(?<=\.)(?<!^[A-E]\.)(?<!\.[eg]\.)\s|(?<=!)\s+(?=[A-Z])")
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}|\bis\b")
 _IN_BRACKETS = re.compile(r"\([\d.,]+\)")
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mrz|mai|okt|dez)"
 _DAMAGED = {
@@ -96,7 +96,7 @@ def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None
         if given:
             guesses = [_parse_answer(text, timeout) for text in _readings(given, number)]
         else:
-            guesses = [_parse_reply(text, timeout) for text in latex.spellings(reply)]
+            guesses = [_parse(latex.delimited(text), timeout) for text in latex.spellings(reply)]
         return float(any(_are_equal(gold, guess, timeout) for gold, guess in product(golds, guesses)))
     except (TimeoutException, Exception):  # sympy raises all kinds on strange expressions
         return None
@@ -115,7 +115,8 @@ def _final_answer(text: str) -> str | None:
     ]
     if marked := marked + enclosed(text):
         return max(marked)[1]
-    return latex.as_expression(_SENTENCE_END.split(stated(text) or text, maxsplit=1)[0] if stated(text) else text)
+    line = stated(text)
+    return latex.as_expression(_SENTENCE_END.split(line, maxsplit=1)[0] if line else text)
 
 
 def _readings(text: str, number: Number | None) -> list[str]:
@@ -135,13 +136,6 @@ def _parse_answer(text: str, timeout: int | None) -> list[Any]:
         if found := _parse(latex.delimited(text), timeout):
             return found
     return _parse(f"\\boxed{{{expression or text}}}", timeout)
-
-
-def _parse_reply(reply: str, timeout: int | None) -> list[Any]:
-    line = stated(reply)
-    return (_parse(latex.delimited(f"Answer: {line}"), timeout) if line else []) or _parse(
-        latex.delimited(reply), timeout
-    )
 
 
 def _parse(text: str, timeout: int | None) -> list[Any]:

@@ -9,7 +9,12 @@ from stepwell.environments.built_in.reasoning import own_words, without_reasonin
 
 
 def reasoning_gym(
-    completion: str, reasoning_gym: str, question: str, metadata: dict[str, Any], answer: Any = None, reply_prefix: str = "",
+    completion: str,
+    reasoning_gym: str,
+    question: str,
+    metadata: dict[str, Any],
+    answer: Any = None,
+    reply_prefix: str = "",
 ) -> float:
     """The task's own score, from 0 to 1. Some tasks have no single answer, and judge by `metadata`."""
     marked = enclosed(without_reasoning(reply_prefix + completion))

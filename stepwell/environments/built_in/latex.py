@@ -12,10 +12,15 @@ _COMMANDS = str.maketrans(
 _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
 _E_NOTATION = re.compile(r"(?<![\w.^])(\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d{1,3})(?!\w|\.\d)")
 _TIMES_TEN = re.compile(r"(?<![\d.^_])(\d+)(?:\.(\d+))? *(?:\\times|\\cdot|[x*·]) *10 *\^ *(?:([-+]?\d+)|(?=[{(]))")
-_DELIMITED = re.compile(r"(\$\$[^$]{1,2000}\$\$|(?<!\\)\$[^$\n]{1,500}\$|\\\[.{1,2000}?\\\]|\\\(.{1,500}?\\\))", re.DOTALL)
+_DELIMITED = re.compile(
+    r"(\$\$[^$]{1,2000}\$\$|(?<!\\)\$[^$\n]{1,500}\$|\\\[.{1,2000}?\\\]|\\\(.{1,500}?\\\))", re.DOTALL
+)
 _TEXT = r"\\(?:text|mbox|mathrm)\w{0,2} ?\{[^{}\n]*\}"
 _WORD = re.compile(rf"(?:{_TEXT}|[!#-9<-~])+")
-_NAME = re.compile(rf"{_TEXT}|\\[A-Za-z]+|(?<![A-Za-z])(?:sqrt|pi|sin|cos|tan|log|ln|exp|[xyz]{{2,3}})(?![A-Za-z])")
+_NAME = re.compile(
+    rf"{_TEXT}|\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+"
+    r"|(?<![A-Za-z])(?:sqrt|pi|sin|cos|tan|log|ln|exp|[xyz]{2,3}|[A-Z]{2,4}(?= ?[=}]))(?![A-Za-z])"
+)
 _NOT_MATH = re.compile(r"[A-Za-z]{2}|[$#@`]|[ap]\.m\b|<<")
 _VARIABLE = "[a-fijnp-rt-z]"
 """The letters that are seldom units, as they are in 5m or 2L."""
@@ -25,15 +30,21 @@ _BEYOND_ARITHMETIC = re.compile(
 )
 _WANTS_MORE = re.compile(r"(?:[-+*/^=<>(\[{]|\\[A-Za-z]+|\\[,; ]?)\Z")
 _CONTINUES = re.compile(r"[+*/^=<>)\]}{\\]|-(?!\d)|sqrt|pi\b|[nxyz](?:\^| ?[-+=]|\.?(?:\n|\Z))")
-_LIST_SEPARATOR = re.compile(r",? (?:and|or) |, ")
-_DELIMITER = re.compile(r"(?<!\\)\$|\\[()\[\]]")
+_SEPARATOR = re.compile(r"\b(?:and|or)\b")
+_NOT_AN_EXPRESSION = re.compile(
+    r"[A-Za-z]{2}|[^ -~]|[#@`]|[a-z]\.[a-z]\b"  # words, in any script
+    r"|^[-\d.,]+[ /]?[ghklmsA-Z](?:$|[/^])"  # a unit
+    r"|^\(?[A-E][).] |^[<>=]|[\"~?]|[-+*=:/<>]$"  # a label, or stray punctuation
+)
+_NO_SYMBOL = re.compile(r"(?<!\\)(?:\$|\\(?:[()\[\]]|(?:n|q?quad|blacksquare|qed)\b))")
+_TIMES_AS_MUCH = re.compile(r"[\d.]+x (?:[a-z]{3,}er|more|less|as|the)\b")
 
 
 def spellings(text: str) -> list[str]:
     """In LaTeX, with exact powers of ten: 4.1 as a float times 10^18 is not 41 * 10^17. Two, if 2e-1 stands in it."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(r"√ ?(\d+(?:\.\d+)?|[a-z])", r"√{\1}", text.translate(PLAIN_CHARACTERS)).replace("√(", " sqrt(")
-    text = _BOLD.sub(" ", text.translate(_COMMANDS))
+    text = _BOLD.sub(" ", re.sub(r"(?<=[\d*/])pi\b|(?<![\\\w])pi(?=[*/^])", "π", text).translate(_COMMANDS))
     as_numbers = _E_NOTATION.sub(r"\1\\times 10^{\2\3}", text)
     return [_TIMES_TEN.sub(_exactly, each) for each in ([as_numbers, text] if re.search(EULER, text) else [as_numbers])]
 
@@ -47,14 +58,10 @@ def delimited(prose: str) -> str:
 
 def as_expression(line: str) -> str | None:
     """The line without its delimiters, if it is one expression or a list of them, and has no words."""
-    line = _DELIMITER.sub("", _BOLD.sub("", line)).strip().removesuffix(".").strip()
-    spelled, end = spellings(line)[0].strip(), 0
-    for start, stop in _expressions(spelled):
-        if start != end and not _LIST_SEPARATOR.fullmatch(spelled, end, start):
-            return None
-        end = stop
-    has_unit = re.search(r"\d(?![a-fijnp-rt-z])[A-Za-z]", _NAME.sub(" ", spelled))
-    return line if line and end == len(spelled) and not has_unit else None
+    line = _NO_SYMBOL.sub("", _BOLD.sub("", line)).strip().rstrip(".,; ")
+    symbols = _SEPARATOR.sub(",", _NAME.sub("&", spellings(line)[0]))
+    is_balanced = sum(map(symbols.count, "([{")) == sum(map(symbols.count, ")]}"))
+    return line if re.search(r"[\w&]", symbols) and is_balanced and not _NOT_AN_EXPRESSION.search(symbols) else None
 
 
 def _exactly(match: re.Match[str]) -> str:
@@ -66,7 +73,7 @@ def _exactly(match: re.Match[str]) -> str:
 def _with_delimiters(text: str) -> str:
     pieces, end = [], 0
     for start, stop in _expressions(text):
-        if _BEYOND_ARITHMETIC.search(expression := text[start:stop]):
+        if _BEYOND_ARITHMETIC.search(expression := text[start:stop]) and not _TIMES_AS_MUCH.match(text, start):
             pieces += [text[end:start], f" \\({expression}\\) "]
             end = stop
     return "".join([*pieces, text[end:]])

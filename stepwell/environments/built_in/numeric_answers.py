@@ -3,7 +3,6 @@
 import csv
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from pydantic import PrivateAttr
@@ -65,6 +64,6 @@ def _is_split_by_semicolons(file: Path, columns: set[str]) -> bool:
     """Rows don't say how their table was split, so this looks for the line that names their columns."""
     if len(columns) < 2 or file.suffix.lower() not in _TABLES or not file.is_file():
         return False
-    with file.open("rb") as stream:
-        lines = [line[:100_000] for line in islice(open_text(stream), 50)]
+    with file.open("rb") as stream, open_text(stream) as text:
+        lines = [text.readline(100_000) for _ in range(50)]
     return any(len(columns & {cell.strip() for cell in next(csv.reader([line], delimiter=";"))}) > 1 for line in lines)
