@@ -83,7 +83,7 @@ def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None
         return 1.0
     true_number, number = read_number(truth, decimal_mark), read_number(given or "")
     if given and true_number and number and true_number.unit in ("", "%") and number.unit in ("", "%"):
-        if true_number.is_written_as(given.replace("\\%", "").replace("%", ""), decimal_mark):
+        if true_number._replace(unit="").is_written_as(re.sub(r"\\?%", "", given), decimal_mark):
             return 1.0
         if true_number.unit == number.unit and not (true_number.may_be_an_expression or number.may_be_an_expression):
             return 0.0
@@ -132,10 +132,10 @@ def _readings(text: str, number: Number | None) -> list[str]:
 
 def _parse_answer(text: str, timeout: int | None) -> list[Any]:
     """A bare answer is LaTeX, unless it has words: "72 clips" is 72, not a product of letters."""
-    if (expression := latex.as_expression(text)) is None and ("$" in text or _WORD.search(text)):
-        if found := _parse(latex.delimited(text), timeout):
-            return found
-    return _parse(f"\\boxed{{{expression or text}}}", timeout)
+    expression = latex.as_expression(text)
+    is_prose = expression is None and ("$" in text or _WORD.search(text))
+    found = _parse(latex.delimited(text), timeout) if is_prose else []
+    return found or _parse(f"\\boxed{{{expression or text}}}", timeout)
 
 
 def _parse(text: str, timeout: int | None) -> list[Any]:

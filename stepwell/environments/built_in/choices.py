@@ -80,7 +80,7 @@ def _entries(choices: Any) -> tuple[list[str], list[str]]:
     if isinstance(choices, str) and choices.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
             choices = parsed(choices)
-    labels = []
+    labels: list[Any] = []
     if isinstance(choices, dict) and isinstance(choices.get("text"), list):
         choices, labels = choices["text"], choices.get("label") or []
     elif isinstance(choices, dict):

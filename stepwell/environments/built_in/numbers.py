@@ -58,7 +58,7 @@ class Number(NamedTuple):
     def is_written_as(self, text: str, decimal_mark: DecimalMark) -> bool:
         """By a model, which may keep to the point whatever mark the data has."""
         readings = [read_number(text, mark) for mark in {None, decimal_mark if decimal_mark == "," else None}]
-        return any(each and each.unit in ("", self.unit) and self.equals(each.value) for each in readings)
+        return any(each and each.unit == self.unit and self.equals(each.value) for each in readings)
 
 
 def read_number(text: str, decimal_mark: DecimalMark = None) -> Number | None:

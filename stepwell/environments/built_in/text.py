@@ -58,7 +58,7 @@ class Regex(ReadsNumbers):
 
 
 class Format(BuiltIn):
-    """1 if the whole reply matches, apart from white space around it, with or without the start that the prompt held."""
+    """1 if the whole reply matches, apart from white space around it, with or without what the prompt began."""
 
     pattern: re.Pattern[str] = re.compile(_THINK_THEN_ANSWER)
 
