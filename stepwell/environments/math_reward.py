@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from itertools import product
 from typing import Any
@@ -17,6 +18,7 @@ from stepwell.environments.built_in.answers import accepted, enclosed, stated
 from stepwell.environments.built_in.numbers import DecimalMark, Number, read_number
 from stepwell.environments.built_in.numeric_answers import ReadsNumbers
 from stepwell.environments.built_in.reasoning import without_reasoning
+from stepwell.environments.cells import BadRow, parsed
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
@@ -25,6 +27,7 @@ _SMALL = Decimal("1e-4")
 _HASHES = re.compile(r"####\s*([^\n]+)")
 _SENTENCE_END = re.compile(r"(?<=\.)(?<!^[A-E]\.)(?<!\.[eg]\.)\s|(?<=!)\s+(?=[A-Z])")
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}|\bis\b")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _IN_BRACKETS = re.compile(r"\([\d.,]+\)")
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mrz|mai|okt|dez)"
 _DAMAGED = {
@@ -69,6 +72,9 @@ class Math(ReadsNumbers):
 
 def math(completion: str, answer: Any, decimal_mark: DecimalMark = None) -> float | None:
     """1 if the reply's final answer equals the true one or one of a list, else 0. None if the grader can't tell."""
+    if isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):  # as a table holds a list
+        with suppress(BadRow):
+            answer = [answer, *parsed(answer)]
     reply, score = without_reasoning(completion), 0.0 if answer != [] else None
     for truth in accepted(answer):
         if (found := _grade(reply, without_reasoning(truth) or truth.strip(), decimal_mark)) == 1:
@@ -153,12 +159,12 @@ def _are_equal(gold: list[Any], guess: list[Any], timeout: int | None) -> bool:
     return bool(verify(gold, guess, 5 + zeros, 15 + min(zeros, 5000), timeout_seconds=timeout, raise_on_error=True))
 
 
-def _sizes(parsed: Any) -> Iterator[Decimal]:
+def _sizes(expression: Any) -> Iterator[Decimal]:
     """Of the terms and coefficients that are numbers other than 0."""
-    if getattr(parsed, "is_number", False):
-        if (size := abs(parsed.doit().evalf())).is_Float and size:
+    if getattr(expression, "is_number", False):
+        if (size := abs(expression.doit().evalf())).is_Float and size:
             yield Decimal(str(size))
-        if not parsed.is_Add:
+        if not expression.is_Add:
             return
-    for part in list(parsed) if getattr(parsed, "is_Matrix", False) else getattr(parsed, "args", ()):
+    for part in list(expression) if getattr(expression, "is_Matrix", False) else getattr(expression, "args", ()):
         yield from _sizes(part)

@@ -150,7 +150,9 @@ def test_decimal_mark_settles_an_ambiguous_answer(function, saved, mark, right, 
     assert [score(function, rf"\boxed{{{each}}}", saved, decimal_mark=mark) for each in (right, wrong)] == [1, 0]
 
 
-@pytest.mark.parametrize(("reply", "answer"), [("3.1", "3.10"), ("18.0", "18"), ("7", "007"), ("12", "12 Monkeys")])
+@pytest.mark.parametrize(
+    ("reply", "answer"), [("3.1", "3.10"), ("18.0", "18"), ("7", "007"), ("12", "12 Monkeys"), ("a", '["a", "b"]')]
+)
 def test_exact_match_keeps_codes_versions_and_names_as_text(reply, answer):
     assert score("exact_match", reply, answer) == 0
 

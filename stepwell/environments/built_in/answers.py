@@ -1,17 +1,13 @@
 """Finds the final answer in a reply, however much text stands before and after it."""
 
 import re
-from contextlib import suppress
 from typing import Any
-
-from stepwell.environments.cells import BadRow, parsed
 
 Marked = tuple[int, str]
 """Where it starts, and what it holds. The greatest is the last."""
 
 _BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|[{}]")
 _EMPTY = re.compile(r"\s*\}")
-_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _STATED = re.compile(r"(?i)(?:\banswer(?:\s+is\b:?|\**\s*:)|^####(?=.*\s*\Z))[\s*]*([^\n]+)", re.MULTILINE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
@@ -38,10 +34,7 @@ def final_answer(text: str) -> str | None:
 
 
 def accepted(answer: Any) -> list[str]:
-    """A row's true answer, or each of a list. A table holds a list as text, such as ['a', 'b']."""
-    if isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
-        with suppress(BadRow):
-            return [answer, *map(str, parsed(answer))]
+    """A row's true answer, or each of a list."""
     return [str(each) for each in (answer if isinstance(answer, list) else [answer])]
 
 
