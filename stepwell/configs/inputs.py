@@ -14,7 +14,7 @@ class Rows(Section):
     """Where rows come from, and how they become prompts."""
 
     train: str | None = Field(None, min_length=1)
-    """A file, glob or folder, a hub dataset as `owner/name[:subset[:split]]`, `reasoning-gym:TASK`, or `ages`."""
+    """A file, glob or folder, a hub's `owner/name[@revision][:config[:split]]`, `reasoning-gym:TASK`, or `ages`."""
     validation: str | None = Field(None, min_length=1)
     """As `train`; `auto` takes that source's own held-out split, if it has one; null is none."""
     split_validation_size: float | None = Field(None, gt=0)
@@ -24,7 +24,9 @@ class Rows(Section):
     answer_key: str | None = None
     """The column with the answer; null finds it by its usual names."""
     prompt_template: str | None = None
-    """Text in which `{prompt}` and each `{column}` are filled in, to make the prompt."""
+    """Text in which `{prompt}` and each `{column}` are filled in, to make the prompt; `{choices}` is lettered."""
+    continue_final_message: bool | None = None
+    """Whether the model continues a prompt's final assistant message; null does so if the answer has its own column."""
     system_prompt: str | None = None
     """A system message for every prompt that has none of its own."""
 

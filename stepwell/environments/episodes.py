@@ -8,7 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from stepwell.configs.env import Env
-from stepwell.environments.rows import Messages, Row
+from stepwell.environments.cells import BadRow
+from stepwell.environments.messages import Messages, as_messages
+from stepwell.environments.rows import Row
 from stepwell.environments.tools import Toolbox
 from stepwell.environments.user_calls import call_user, import_named
 from stepwell.errors import BadInput, RunFailed
@@ -63,7 +65,10 @@ class Episode:
         prompt = call_user(reset, self._where, **copy.deepcopy(offered))
         if not isinstance(prompt, str | list | None):
             raise BadInput(f"the environment's reset returned {prompt!r:.80}. It must return text, messages or None.")
-        return prompt
+        try:
+            return as_messages(prompt) or prompt
+        except BadRow as error:
+            raise BadInput(f"{self._where}: in what the environment's reset returned, {error}") from None
 
 
 def _is_finite(value: Any) -> bool:

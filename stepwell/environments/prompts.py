@@ -3,16 +3,21 @@
 import json
 import re
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from stepwell.configs.policy import Tokenizer
-from stepwell.environments.rows import Messages
+from stepwell.environments.chat_template import ChatTemplate
+from stepwell.environments.messages import Messages
+from stepwell.environments.tokenizer import load_tokenizer
 from stepwell.errors import BadInput
 
-_REPLY = "(the reply)"
+PIECE = 2**16
+"""The most characters to tokenise before it is known that they are needed. Each takes some 250 bytes meanwhile."""
+_TOKENS_PER_CUT = 16
+"""More than a cut through a text can add to its tokens, or take from them."""
+_MARKUP = re.compile(r"</?(think|answer|tool_call)>|\[/?THINK\]")
 _HOW_TO_CALL = (
     "You can use these tools:\n{}\nTo use one, write <tool_call>"
     '{{"name": "...", "arguments": {{...}}}}</tool_call> and stop. You then get its result.'
@@ -20,45 +25,64 @@ _HOW_TO_CALL = (
 
 
 class Prompter:
-    def __init__(self, model_dir: Path, settings: Tokenizer, tools: Sequence[dict[str, Any]] = ()) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
-        self._tools, self._arguments = list(tools), dict[str, Any](settings.chat_template_kwargs)
+    def __init__(
+        self, model_dir: Path, settings: Tokenizer, tools: Sequence[dict[str, Any]] = (), today: date | None = None
+    ) -> None:
+        """`today` is the date that the chat template is told."""
+        self._tokenizer = load_tokenizer(model_dir)
+        self._tools, arguments = list(tools), dict[str, Any](settings.chat_template_kwargs)
         if settings.chat_template:
             self._tokenizer.chat_template = None if settings.chat_template == "none" else settings.chat_template
         template = str(self._tokenizer.chat_template or "")
         if settings.chat_template not in (None, "none") and "messages" not in template:
             raise BadInput("policy.tokenizer.chat_template: give a Jinja template's text, which reads `messages`.")
-        if unused := [name for name in self._arguments if not re.search(rf"\b{re.escape(name)}\b", template)]:
+        if unused := [name for name in arguments if not re.search(rf"\b{re.escape(name)}\b", template)]:
             raise BadInput(f"policy.tokenizer.chat_template_kwargs: the chat template does not read {unused[0]}.")
         self._knows_tools = bool(re.search(r"\btools\b", template))
-        self._arguments |= {"tools": self._tools} if tools and self._knows_tools else {}
+        arguments |= {"tools": self._tools} if tools and self._knows_tools else {}
+        self._template = ChatTemplate(self._tokenizer, arguments, today or date.today())
         self.end_ids = _end_ids(model_dir) | ({self._tokenizer.eos_token_id} - {None})
         """Every token that the model or its tokenizer calls an end."""
+        special = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        self._markup_ids = {i for i, text in special.items() if _MARKUP.fullmatch(text)}
+        self._hidden_ids = {*special, *self._tokenizer.all_special_ids} - self._markup_ids
 
     def render(self, prompt: str | Messages, system_prompt: str | None) -> str:
-        """Through the chat template. A model without one gets the messages' text, paragraph by paragraph."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if messages[0]["role"] == "system":
-            system_prompt, messages = messages[0]["content"], messages[1:]
-        if self._tools and not self._knows_tools:
-            listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
-            system_prompt = "\n\n".join(filter(None, [system_prompt, _HOW_TO_CALL.format(listed)]))
-        return self._apply([{"role": "system", "content": system_prompt}] * (system_prompt is not None) + messages)
+        """Through the chat template. A final assistant message is left open, for the model to continue."""
+        return self._template.render(self._messages(prompt, system_prompt))
 
-    def continuation(self, answer: Messages, last_id: int) -> list[int]:
-        """What stands between a reply that ended with `last_id` and the next. No earlier text is tokenised again."""
+    def reply_prefix(self, prompt: str | Messages, system_prompt: str | None) -> str:
+        """The start of the assistant's turn that `render` gives: what the template opens, and the prompt's own."""
+        return self._template.reply_prefix(self._messages(prompt, system_prompt))
+
+    def continuation(self, answer: Messages, last_id: int, room: int) -> tuple[list[int], str] | None:
+        """What stands between a reply that ended with `last_id` and the next, and the next one's `reply_prefix`.
+
+        None if it takes `room` tokens or more. No earlier text is tokenised again.
+        """
         if not self._knows_tools:
             texts = [
                 f"<tool_response>{m['content']}</tool_response>" if m["role"] == "tool" else m["content"]
                 for m in answer
             ]
             answer = [{"role": "user", "content": "\n".join(texts)}]
-        text = self._apply([{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}, *answer])
-        if _REPLY not in text:
+        if (found := self._template.after_reply(answer)) is None:
             raise BadInput("policy.tokenizer.chat_template: the template leaves earlier replies out. Give another.")
-        text = text.partition(_REPLY)[2] + ("" if self._tokenizer.chat_template else "\n\n")
+        text = found[0] + ("" if self._tokenizer.chat_template else "\n\n")
+        if len(text) > PIECE and self.count(text, room + 2) > room + 1:
+            return None
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        return ids[1:] if ids[:1] == [last_id] and last_id in self.end_ids else ids
+        ids = ids[1:] if ids[:1] == [last_id] and last_id in self.end_ids else ids
+        return (ids, found[1]) if len(ids) < room else None
+
+    def count(self, text: str, limit: int) -> int:
+        """The tokens of a long text, in little memory. It is an estimate, but on the right side of `limit`."""
+        tokens = doubt = 0
+        for start in range(0, len(text), PIECE):
+            tokens, doubt = tokens + len(self.encode([text[start : start + PIECE]])[0]), doubt + _TOKENS_PER_CUT
+            if tokens - doubt >= limit:
+                return tokens * len(text) // min(start + PIECE, len(text))
+        return tokens if tokens + doubt < limit else len(self.encode([text])[0])
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
@@ -69,13 +93,19 @@ class Prompter:
         return [ids if ids[:1] == bos else bos + ids for ids in encoded]
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Without special tokens, but for those that rewards and tools look for, such as `</think>`."""
+        has_markup = not self._markup_ids.isdisjoint(ids)
+        ids = [i for i in ids if i not in self._hidden_ids] if has_markup else ids
+        return str(self._tokenizer.decode(ids, skip_special_tokens=not has_markup, clean_up_tokenization_spaces=False))
 
-    def _apply(self, messages: Messages) -> str:
-        if not self._tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        arguments = {"tokenize": False, "add_generation_prompt": True, **self._arguments}
-        return str(self._tokenizer.apply_chat_template(messages, **arguments))
+    def _messages(self, prompt: str | Messages, system_prompt: str | None) -> Messages:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if messages[0]["role"] == "system":
+            system_prompt, messages = messages[0]["content"], messages[1:]
+        if self._tools and not self._knows_tools:
+            listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
+            system_prompt = "\n\n".join(filter(None, [system_prompt, _HOW_TO_CALL.format(listed)]))
+        return [{"role": "system", "content": system_prompt}] * (system_prompt is not None) + messages
 
 
 def _end_ids(model_dir: Path) -> set[int]:

@@ -1,24 +1,28 @@
 """Finds the prompt and the answer in a dataset's rows, and applies the prompt template."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from stepwell.configs.inputs import Rows
+from stepwell.environments.cells import BadRow, as_text, lettered, parsed
+from stepwell.environments.messages import Messages, as_messages
 from stepwell.errors import BadInput
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages", "instruction", "input", "query")
-ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "expected_answer", "solution", "output", "target")
+_VERL_ANSWER = "reward_model.ground_truth"
+ANSWER_KEYS = (
+    *("answer", _VERL_ANSWER, "ground_truth", "expected_answer"),
+    *("solution", "output", "target", "answerkey"),
+)
 MAX_DEPTH = 100
-
-Messages = list[dict[str, Any]]
 
 # `\boxed{answer}` shows the model a format. Filling it in would give the answer away.
 _FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^{}]+)\}")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_FORMATS = {"json": as_text, "lettered": lettered}
+_CHOICES = ("choices", "options")
+_FINAL_ANSWER = re.compile(r"\\boxed\{[^}]{1,999}\}|</answer>|####\s*\S")
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,6 @@ class Row:
     """Its dataset's name in a mixture."""
     file: str = ""
     """Its file, where the source's own name does not tell it."""
-
-
-class TypedNumber(float):
-    """A JSON number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-class BadRow(Exception):
-    """Its catcher adds the file and line, which would be costly to spell out for every row."""
 
 
 def too_deep(where: str) -> BadInput:
@@ -76,9 +69,10 @@ class RowShape:
                 f"{section}.prompt_template names no column, so every prompt would be the same. "
                 f"Write {{prompt}} in it, or one of {', '.join(first):.500} in braces."
             )
+        self._continues = settings.continue_final_message
         self._names: tuple[str, ...] = ()
         self._spelling: dict[str, str] = {}
-        self._has_stray_spaces = False
+        self._has_stray_spaces = self._prefers_verl_answer = False
 
     def read(self, columns: dict[str, Any]) -> tuple[str | Messages, Any, dict[str, Any]]:
         """The prompt, the answer and the columns."""
@@ -86,12 +80,15 @@ class RowShape:
             self._meet(columns)
         if self._has_stray_spaces:
             columns = {name.strip(): value for name, value in columns.items()}
-        prompt, answer = self._get(columns, self._prompt_key), None
+        prompt, answer = self._get(columns, self._prompt_key), self._get(columns, self._answer_key)
+        if self._prefers_verl_answer and (truth := _lookup(columns, _VERL_ANSWER)) not in (None, ""):
+            answer = truth
         if isinstance(prompt, str) and "[" in prompt and _MESSAGES_AS_TEXT.match(prompt):
-            prompt = _parsed(prompt)
-        if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-            if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-                prompt, answer = prompt[:-1], prompt[-1]["content"]
+            prompt = parsed(prompt)
+        if not isinstance(prompt, str) and (messages := as_messages(prompt)):
+            prompt, last = messages, messages[-1]
+            if len(messages) > 1 and last["role"] == "assistant" and not self._is_a_start(last["content"], answer):
+                prompt, answer = messages[:-1], answer if self._answer_key else last["content"]
         elif not self._needs_prompt:
             prompt = ""
         elif not isinstance(prompt, str) or not prompt.strip():
@@ -101,12 +98,27 @@ class RowShape:
                 "It must be text, or a list of messages with `role` and `content`."
             )
         elif self._joins_input and (extra := self._get(columns, "input")) not in (None, ""):
-            prompt = f"{prompt}\n\n{_text(extra)}"
+            prompt = f"{prompt}\n\n{as_text(extra)}"
         if self._template is not None:
             prompt = self._apply(self._template, prompt, columns)
-        if self._answer_key:
-            answer = self._get(columns, self._answer_key)
-        return prompt, _text(answer) if isinstance(answer, (int, float)) else answer, columns
+        return prompt, as_text(answer) if isinstance(answer, (int, float)) else answer, columns
+
+    def _is_a_start(self, text: str, answer: Any) -> bool:
+        """Whether a final assistant message begins the reply. If not, it is a whole reply, which the model can't see."""
+        if self._settings.continue_final_message is not None:
+            return self._settings.continue_final_message
+        if not self._answer_key or str(self._prompt_key).lower() == "prompt":
+            return bool(self._answer_key)
+        # Datasets for fine-tuning keep a worked solution in `messages`, beside the answer.
+        is_whole = _gives_an_answer(text, as_text(answer).strip())
+        if self._continues is None:
+            self._continues = not is_whole
+        if self._continues and is_whole:
+            raise BadRow(
+                "its final assistant message gives an answer, but an earlier row's looks like the start of a reply. "
+                f"Set {self._section}.continue_final_message to true to continue them, or to false to leave them out."
+            )
+        return self._continues
 
     def _meet(self, columns: dict[str, Any]) -> None:
         """Looks at the names once for each run of rows that share them."""
@@ -120,6 +132,8 @@ class RowShape:
                 if lost_by_stripping or (name.strip() != other and other.lower() in used):
                     raise BadRow(f"has the column {other!r} twice, apart from letter case or spaces. Rename one.")
         self._answer_key = self._answer_key or self._choose(columns, "answer_key", ANSWER_KEYS)
+        # verl's scripts often leave the source's own `answer` in the row, which is a whole solution in GSM8K.
+        self._prefers_verl_answer = "reward_model" in self._spelling and not self._settings.answer_key
         if differing := self._fields ^ self._fields_in(columns):
             raise BadRow(f"the prompt template names the column {min(differing)!r}, which only some rows have.")
 
@@ -149,8 +163,9 @@ class RowShape:
     def _fill(self, template: str, prompt: str, columns: dict[str, Any]) -> str:
         def replace(match: re.Match[str]) -> str:
             escaped, name = match.groups()
-            if name in self._fields:
-                return _text(self._get(columns, name))
+            column, style = _split_field(name or "")
+            if column in self._fields:
+                return _FORMATS[style](self._get(columns, column))
             return prompt if name == "prompt" else escaped or match[0]
 
         if not (text := _FIELD.sub(replace, template)).strip():
@@ -159,31 +174,28 @@ class RowShape:
 
 
 def _fields(template: str | None) -> set[str]:
-    return {name for _, name in _FIELD.findall(template or "") if name}
+    return {_split_field(name)[0] for _, name in _FIELD.findall(template or "") if name}
 
 
-def _text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if type(value) is int:
-        return str(value)
-    return value.text if isinstance(value, TypedNumber) else json.dumps(value, ensure_ascii=False)
+def _split_field(field: str) -> tuple[str, str]:
+    """The column, and how its value is written."""
+    column, _, style = field.rpartition(":")
+    if column and style in _FORMATS:
+        return column, style
+    return field, "lettered" if field.strip().lower() in _CHOICES else "json"
 
 
-def _parsed(cell: str) -> Any:
-    """A list or map that a table holds as text: JSON, or Python's spelling as pandas writes it."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell, parse_float=TypedNumber)
-    try:
-        return ast.literal_eval(cell.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise BadRow(f"{cell!r:.60} starts like JSON, but is not valid JSON.") from None
+def _gives_an_answer(text: str, answer: str) -> bool:
+    if text.rstrip().endswith((":", "=", "{")):
+        return False
+    is_named = 0 < len(answer) < 100 and re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", text)
+    return bool(is_named or (len(answer) >= 100 and answer in text) or _FINAL_ANSWER.search(text))
 
 
 def _lookup(row: Any, key: str, missing: Any = None) -> Any:
     """A column, whatever its letter case and stray spaces. A dotted key reaches into nested ones."""
     if isinstance(row, str) and row.startswith(('{"', "{'")):
-        row = _parsed(row)
+        row = parsed(row)
     if not isinstance(row, dict):
         return missing
     if key in row:
@@ -192,7 +204,3 @@ def _lookup(row: Any, key: str, missing: Any = None) -> Any:
     key = key.strip().lower()
     head, dot, rest = key.partition(".")
     return _lookup(loose.get(head), rest, missing) if dot and key not in loose else loose.get(key, missing)
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)

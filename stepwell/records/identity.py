@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import platform
+from datetime import date
 from pathlib import PurePath
 from typing import Any
 
@@ -66,6 +67,14 @@ def last_start(journal: Journal) -> Start:
             f"recipe to {journal.recipe_file}, with absolute paths. Then: stepwell resume {journal.quoted}"
         )
     raise BadInput(f"{journal.folder} ended before it had begun. Run its first command again.")
+
+
+def start_date(journal: Journal) -> date:
+    """The day on which the run began, by the clock of that place. A fork has its parent's."""
+    start = journal.starts.last_whole()
+    if start and "date" in start.inputs.model_fields_set:
+        return start.inputs.date
+    return date.fromtimestamp(journal.header().time)
 
 
 def recipe_of(start: Start) -> Recipe:

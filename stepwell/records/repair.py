@@ -121,7 +121,8 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
         recipe = Recipe.model_validate(yaml.safe_load(journal.recipe_file.read_bytes()))
 
     def write(recipe: Recipe, data: dict[Split, DatasetInfo]) -> None:
-        inputs = Inputs(model=earlier.inputs.model if earlier else find_model(recipe), data=data, reward_code={})
+        model = earlier.inputs.model if earlier else find_model(recipe)
+        inputs = Inputs(model=model, data=data, reward_code={}, date=start_date(journal))
         files.replace(file, encode_record(new_start(recipe, inputs)))
 
     report = f"{_problem(file)}, and has been rebuilt from"

@@ -1,5 +1,6 @@
 """The journal's records. Changing what they mean takes a new `FORMAT` and a migration."""
 
+import datetime
 import math
 import time
 from typing import Annotated, Any, Literal
@@ -41,6 +42,8 @@ class Inputs(BaseModel, frozen=True):
     data: dict[Split, DatasetInfo]
     reward_code: dict[str, str]
     """A digest of each reward or extension file."""
+    date: datetime.date = Field(default_factory=datetime.date.today)
+    """What chat templates take for today. Not every record has it, so read a stored run's with `start_date`."""
 
 
 class Parent(BaseModel, frozen=True):

@@ -8,7 +8,7 @@ from stepwell.algorithms.seeds import derive_seed
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.episodes import Episode
 from stepwell.environments.prompts import Prompter
-from stepwell.environments.rows import Messages
+from stepwell.environments.messages import Messages
 from stepwell.workers.generators.protocol import Reply, Request
 
 
@@ -17,6 +17,8 @@ class Conversation:
     prompt_ids: list[int]
     seed: int
     episode: Episode
+    reply_prefix: str = ""
+    """The start of the last turn that the model was given."""
     ids: list[int] = field(default_factory=list)
     """All that follows the prompt. It ends with the model's last token."""
     logprobs: list[float] = field(default_factory=list)
@@ -63,7 +65,8 @@ def converse(
                 conversation.finish_reason = "length"
             answer = conversation.episode.answer(conversation.turns[-1]["content"])
             if answer and turn < recipe.grpo.max_rollout_turns:
-                if len(ids := prompter.continuation(answer, reply.ids[-1])) < room(conversation):
+                if between := prompter.continuation(answer, reply.ids[-1], room(conversation)):
+                    ids, conversation.reply_prefix = between
                     conversation.extend(ids, None)
                     conversation.turns += answer
                     going_on.append([conversation])

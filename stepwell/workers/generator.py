@@ -53,7 +53,7 @@ class GeneratorWorker(Worker):
         if self._policy.generation.backend == "transformers" and not torch.cuda.is_available():
             keep_freed_memory(large_blocks=False)
         self._world = World(with_code_at_hand(setup.recipe, setup.code).env)
-        self._prompter = Prompter(folder, self._policy.tokenizer, self._world.toolbox.schemas)
+        self._prompter = Prompter(folder, self._policy.tokenizer, self._world.toolbox.schemas, setup.inputs.date)
         self._system_prompts = {each.name: each.system_prompt for each in setup.recipe.data.datasets}
         self._stop_ids = self._prompter.end_ids | set(self._policy.generation.stop_token_ids)
         self._datasets = {split: Dataset(Journal(setup.run_folder).data, split) for split in setup.inputs.data}
@@ -127,11 +127,12 @@ class GeneratorWorker(Worker):
         episodes = [Episode(self._world, row, draw.seeds[0] % 2**32, where) for _ in draw.seeds]
         if any(episode.prompt != episodes[0].prompt for episode in episodes):
             raise RunFailed(f"the environment's reset gave different prompts for {where}. Draw only from its `seed`.")
-        text = self._prompter.render(episodes[0].prompt, self._system_prompts[row.dataset])
-        (ids,) = self._prompter.encode([text])
-        if len(ids) >= self._policy.max_total_sequence_length:
-            raise RunFailed(f"{where}: the prompt has {len(ids)} tokens. Raise policy.max_total_sequence_length.")
-        return text, [Conversation(ids, seed, episode) for seed, episode in zip(draw.seeds, episodes, strict=True)]
+        prompt, system_prompt = episodes[0].prompt, self._system_prompts[row.dataset]
+        text, limit = self._prompter.render(prompt, system_prompt), self._policy.max_total_sequence_length
+        if (length := self._prompter.count(text, limit)) >= limit:
+            raise RunFailed(f"{where}: the prompt has {length} tokens. Raise policy.max_total_sequence_length.")
+        (ids,), prefix = self._prompter.encode([text]), self._prompter.reply_prefix(prompt, system_prompt)
+        return text, [Conversation(ids, seed, each, prefix) for seed, each in zip(draw.seeds, episodes, strict=True)]
 
     def _load(self, version: Version, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._version = None  # a load that fails halfway leaves a mixture
@@ -151,8 +152,10 @@ class GeneratorWorker(Worker):
             self.backend.sleep()
 
     def _columns(self, row: Row, text: str, group: list[Conversation]) -> Columns:
+        # No column of their own: all groups of a batch must have the same columns, and most batches have no prefix.
+        prefixes = [each.reply_prefix for each in group]
         columns: dict[str, Sequence[object]] = {
-            "row": [asdict(row)],
+            "row": [asdict(row) | ({"reply_prefixes": prefixes} if any(prefixes) else {})],
             "prompt": [text],
             "prompt_ids": [np.array(group[0].prompt_ids, np.int32)],
             "completion": ["\n".join(each.replies) for each in group],

@@ -34,7 +34,7 @@ def preflight(
     from stepwell.workers import reward_trials
     from stepwell.workers.row_checks import RowChecks
 
-    prompter, config = _open_model(Path(inputs.model.folder), recipe, world)
+    prompter, config = _open_model(inputs, recipe, world)
     _check_backends(recipe, Path(inputs.model.folder))
     _check_data_plane(recipe, Path(inputs.model.folder))
     if not inputs.data:
@@ -54,16 +54,17 @@ def preflight(
     return found
 
 
-def _open_model(folder: Path, recipe: Recipe, world: World) -> tuple["Prompter", Any]:
+def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter", Any]:
     from transformers import AutoConfig
 
     from stepwell.environments.prompts import Prompter
     from stepwell.workers.model_checks import check_model
 
+    folder = Path(inputs.model.folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         check_model(config, folder)
-        prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas)
+        prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas, inputs.date)
         for file in folder.glob("*.safetensors"):
             safe_open(file, "np")
     except BadInput:

@@ -30,18 +30,8 @@ class ScorerWorker(Worker):
     def score(self, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
         """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function."""
         columns = ["row", "completion", "completion_ids"] + ["turns", "environment_reward"] * ("turns" in batch.columns)
-        completions = [
-            Completion(
-                row := Row(**sample["row"]),
-                self.setup.inputs.data[split].source_of(row),
-                sample["completion"],
-                sample["completion_ids"].tolist(),
-                reason,
-                sample.get("turns", ()),
-                sample.get("environment_reward", 0.0),
-            )
-            for sample, reason in zip(self.client.read(batch, columns), batch.tags["finish_reason"], strict=True)
-        ]
+        samples = zip(self.client.read(batch, columns), batch.keys, batch.tags["finish_reason"], strict=True)
+        completions = [self._completion(sample, key, reason, split) for sample, key, reason in samples]
         names = [f"rewards/{name}" for env in self._envs.values() for name in env.reward_names]
         tags: dict[str, list[Any]] = {name: [None] * len(batch) for name in ("reward", "accuracy", "timed_out", *names)}
         for dataset in dict.fromkeys(batch.tags["dataset"]):
@@ -52,6 +42,20 @@ class ScorerWorker(Worker):
                 for place, value in zip(places, values, strict=True):
                     tags[name][place] = value
         return batch.with_tags(tags)
+
+    def _completion(self, sample: dict[str, Any], key: SampleKey, finish_reason: str, split: Split) -> Completion:
+        fields = dict(sample["row"])
+        prefixes = fields.pop("reply_prefixes", None)
+        return Completion(
+            row := Row(**fields),
+            self.setup.inputs.data[split].source_of(row),
+            sample["completion"],
+            sample["completion_ids"].tolist(),
+            finish_reason,
+            sample.get("turns", ()),
+            sample.get("environment_reward", 0.0),
+            prefixes[key.row] if prefixes else "",
+        )
 
     def show(self, batch: KVBatchMeta) -> list[Shown]:
         """The only text that reaches the driver."""
@@ -95,7 +99,10 @@ def put_back(client: DataPlaneClient, whole: Batch, prefix: str) -> KVBatchMeta:
 
 
 def _last_turn(prompt: str | list[dict[str, Any]]) -> str:
-    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+    """With the question before it, if it is the start of the reply."""
+    if isinstance(prompt, str):
+        return prompt
+    return _transcript(prompt[-2:]) if prompt[-1]["role"] == "assistant" else str(prompt[-1]["content"])
 
 
 def _transcript(turns: list[dict[str, Any]]) -> str:

@@ -7,8 +7,9 @@ from itertools import chain
 from typing import Any
 
 from stepwell.configs.encodings import MAX_ROW, too_large
+from stepwell.environments.cells import TypedNumber
 from stepwell.environments.readers import Records
-from stepwell.environments.rows import TypedNumber, too_deep
+from stepwell.environments.rows import too_deep
 from stepwell.errors import BadInput
 
 _REMEDY = "Write one JSON object on each line, or one array of objects."

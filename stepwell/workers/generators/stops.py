@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from transformers import AutoTokenizer
+from stepwell.environments.tokenizer import load_tokenizer
 
 
 class StopStrings:
@@ -12,7 +12,7 @@ class StopStrings:
     def __init__(self, model_dir: Path, strings: Sequence[str]) -> None:
         self.strings = strings
         if strings:
-            self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
+            self._tokenizer = load_tokenizer(model_dir)
             # A token has at least one byte. One more is read because decoding may drop a leading space.
             self._window = max(len(string.encode()) for string in strings) + 1
 

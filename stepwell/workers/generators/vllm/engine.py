@@ -44,6 +44,9 @@ def start_engine(model_dir: Path, policy: Policy, compute: Compute, *, can_sleep
         "enable_sleep_mode": can_sleep,
         "enable_prefix_caching": True,
         "skip_tokenizer_init": True,
+        # Beside consolidated.safetensors, vLLM would read Mistral's own config and weights, and not the trainer's.
+        "config_format": "hf",
+        "load_format": "hf",
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "use_tqdm_on_load": False,

@@ -1,0 +1,107 @@
+"""Renders messages as the text that a reply goes on from, and tells how much of that reply is already there."""
+
+import os
+import re
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from stepwell.environments.messages import Messages
+
+_MARK = "(the message)"
+_REPLY = "(the reply)"
+_THINK = "<think>"
+_REASONING_TAG = re.compile(r"</?(?:\w+:)?think>|\[THINK\]|<\|channel>|<\|START_THINKING\|>")
+
+# transformers gives templates a `strftime_now` that reads the clock, and passes on no function of ours. A macro of
+# that name hides it. Jinja drops the line break at the end.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set ns = namespace(text=format) %}"
+    "{% for code, value in strftime_codes %}{% set ns.text = ns.text | replace(code, value) %}{% endfor %}"
+    "{{ ns.text }}{% endmacro %}\n"
+)
+
+
+class ChatTemplate:
+    """A tokenizer's template. Without one, messages become their text, paragraph by paragraph."""
+
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], today: date) -> None:
+        self._tokenizer, self._arguments = tokenizer, {"add_generation_prompt": True, **arguments}
+        if "strftime_now" in str(tokenizer.chat_template):
+            template = tokenizer.get_chat_template(tools=arguments.get("tools"))
+            codes = [(code, today.strftime(code)) for code in sorted(set(re.findall(r"%[-_^]?[a-zA-Z]", template)))]
+            codes = [("%%", "\0"), *codes, ("\0", "%")]
+            self._arguments |= {"chat_template": _FIXED_CLOCK + template, "strftime_codes": codes}
+
+    def render(self, messages: Messages) -> str:
+        """A final assistant message is continued. After any other, the assistant's turn is opened."""
+        history, start = _split_off_start(messages)
+        if not start:
+            return self._apply(history)
+        if not self._tokenizer.chat_template:
+            return self._apply(messages)
+        opened = self._opened(history)
+        header = self._apply(history).removesuffix(opened)
+        with suppress(ValueError):  # the template left a part of the message out
+            text = self._apply(messages, add_generation_prompt=False, continue_final_message=True)
+            # Some templates put an empty block of reasoning before one that is not closed yet.
+            if _THINK not in start or text.count(_THINK) == header.count(_THINK) + start.count(_THINK):
+                return text
+        return header + (start if _THINK in start else opened + start)
+
+    def reply_prefix(self, messages: Messages) -> str:
+        """The end of `render`'s text that is part of the assistant's turn, without the role's header."""
+        history, start = _split_off_start(messages)
+        if not start:
+            return self._opened(history)
+        turn = self._after(history, messages[-1:])
+        own = turn.rfind(start.strip()) if start.strip() in turn else len(turn)
+        tag = _REASONING_TAG.search(turn, 0, own)
+        return turn[tag.start() if tag else own :]
+
+    def after_reply(self, answer: Messages) -> tuple[str, str] | None:
+        """The text between a reply and the next, and the next one's prefix. None if the template drops replies."""
+        messages = [*_exchange("?"), *answer]
+        _, found, text = self._apply(messages).partition(_REPLY)
+        return (text, self._opened(messages)) if found else None
+
+    def _opened(self, history: Messages) -> str:
+        """What the template writes in the assistant's name. It may depend on the messages, as with /no_think."""
+        text = self._after(history, [])
+        start = len(self._header) if text.startswith(self._header) else len(text)
+        return text[min(tag.start(), start) if (tag := _REASONING_TAG.search(text)) else start :]
+
+    @cached_property
+    def _header(self) -> str:
+        """What stands between a question and its reply, both when that is asked for and when it is history."""
+        question, reply = _exchange(_MARK)
+        asking = self._apply([question]).partition(_MARK)[2]
+        try:
+            past = self._apply([question, reply, question | {"content": "?"}]).partition(_MARK)[2]
+        except Exception:  # a template for single turns can raise anything
+            past = ""
+        if _REPLY not in past:
+            return asking
+        shared = os.path.commonprefix([asking, past.partition(_REPLY)[0]])  # noqa: RUF071
+        return re.sub(r"<[^>]*$", "", shared)  # two different tags begin alike
+
+    def _after(self, history: Messages, more: Messages) -> str:
+        marked = history[-1] | {"content": history[-1]["content"] + _MARK}
+        _, found, text = self.render([*history[:-1], marked, *more]).rpartition(_MARK)
+        return text if found else ""
+
+    def _apply(self, messages: Messages, **changes: bool) -> str:
+        if not self._tokenizer.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        return str(self._tokenizer.apply_chat_template(messages, **{"tokenize": False} | self._arguments | changes))
+
+
+def _split_off_start(messages: Messages) -> tuple[Messages, str]:
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        return messages[:-1], messages[-1]["content"]
+    return messages, ""
+
+
+def _exchange(question: str) -> Messages:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": _REPLY}]
