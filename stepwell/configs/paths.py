@@ -42,7 +42,18 @@ def _anchor_source(value: str, folder: Path) -> str:
     is_glob = ":" not in value and any(sign in value for sign in "*?[")
     if is_glob or value.endswith("/") or Path(value).suffix.lower() in _DATA_SUFFIXES:
         return str(_absolute(value, folder))
+    if ":" in value and not value.startswith("reasoning-gym:") and _absolute(value.partition(":")[0], folder).is_dir():
+        return f"{_absolute(value.partition(':')[0], folder)}:{value.partition(':')[2]}"
     return value if value == "auto" else _anchor_if_local(value, folder)
+
+
+def split_selection(source: str) -> tuple[Path, str | None, str | None]:
+    """The parts of `FOLDER[:config[:split]]`. A path that exists is taken whole, even with a colon in it."""
+    for cuts in range(3):
+        path, config, split = [*source.rsplit(":", cuts), "", ""][:3]
+        if os.path.isdir(path) if cuts else os.path.exists(path):  # noqa: PTH110, PTH112
+            return Path(path), config or None, split or None
+    return Path(source), None, None
 
 
 def _anchor_function(spec: str, folder: Path) -> str:

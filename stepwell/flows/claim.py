@@ -4,13 +4,13 @@ import itertools
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from glob import glob
 from pathlib import Path
 
 import yaml
 
-from stepwell.configs.paths import user_path
+from stepwell.configs.paths import split_selection, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.home import runs_folder
@@ -18,7 +18,7 @@ from stepwell.flows.inputs import Staged, find_model, stage_inputs
 from stepwell.records import files, lock
 from stepwell.records.exports import damaged_export
 from stepwell.records.fork import ForkPoint
-from stepwell.records.identity import differences, last_start, new_start, recipe_of
+from stepwell.records.identity import differences, last_start, new_start, recipe_of, start_date
 from stepwell.records.input_copies import keep_code, keep_starting_model
 from stepwell.records.journal import Journal
 from stepwell.records.moved import refuse_moved_files
@@ -114,6 +114,8 @@ def claim_folder(
         journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, observer), fork, observer))
         if reason := _why_another_run(journal, staged, fork):
             raise BadInput(reason)
+        if origin := journal if journal.starts.numbers() else earlier:
+            staged = replace(staged, inputs=staged.inputs.model_copy(update={"date": start_date(origin)}))
         claim = Claim(staged, journal, fork)
         if journal.starts.numbers():
             if not claim.is_complete() or damaged_export(journal):
@@ -133,7 +135,7 @@ def _is_data_gone(recipe: Recipe) -> bool:
     """Only if all its files are. One that is still there may have changed, and must be read."""
     sources = (source for each in recipe.data.datasets for source in (each.train, each.validation))
     paths = [source for source in sources if source and source.startswith("/")]
-    return bool(paths) and not any(Path(path).exists() or glob(path) for path in paths)  # noqa: PTH207
+    return bool(paths) and not any(split_selection(path)[0].exists() or glob(path) for path in paths)  # noqa: PTH207
 
 
 def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -> str | None:
