@@ -45,8 +45,8 @@ class ChatTemplate:
         header = self._apply(history).removesuffix(opened)
         with suppress(ValueError):  # the template left a part of the message out
             text = self._apply(messages, add_generation_prompt=False, continue_final_message=True)
-            # Some templates put an empty block of reasoning before one that is not closed yet.
-            if _THINK not in start or text.count(_THINK) == header.count(_THINK) + start.count(_THINK):
+            # Some templates close an empty block of reasoning before the one that the message opens.
+            if _THINK not in start or _tags(text) == _tags(header) + _tags(start):
                 return text
         return header + (start if _THINK in start else opened + start)
 
@@ -60,11 +60,10 @@ class ChatTemplate:
         tag = _REASONING_TAG.search(turn, 0, own)
         return turn[tag.start() if tag else own :]
 
-    def after_reply(self, answer: Messages) -> tuple[str, str] | None:
-        """The text between a reply and the next, and the next one's prefix. None if the template drops replies."""
-        messages = [*_exchange("?"), *answer]
-        _, found, text = self._apply(messages).partition(_REPLY)
-        return (text, self._opened(messages)) if found else None
+    def after_reply(self, answer: Messages) -> str | None:
+        """The text between a reply and the next. None if the template drops earlier replies."""
+        _, found, text = self._apply([*_exchange("?"), *answer]).partition(_REPLY)
+        return text if found else None
 
     def _opened(self, history: Messages) -> str:
         """What the template writes in the assistant's name. It may depend on the messages, as with /no_think."""
@@ -101,6 +100,10 @@ def _split_off_start(messages: Messages) -> tuple[Messages, str]:
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         return messages[:-1], messages[-1]["content"]
     return messages, ""
+
+
+def _tags(text: str) -> int:
+    return len(_REASONING_TAG.findall(text))
 
 
 def _exchange(question: str) -> Messages:

@@ -55,8 +55,8 @@ class Prompter:
         """The start of the assistant's turn that `render` gives: what the template opens, and the prompt's own."""
         return self._template.reply_prefix(self._messages(prompt, system_prompt))
 
-    def continuation(self, answer: Messages, last_id: int, room: int) -> tuple[list[int], str] | None:
-        """What stands between a reply that ended with `last_id` and the next, and the next one's `reply_prefix`.
+    def continuation(self, answer: Messages, last_id: int, room: int) -> list[int] | None:
+        """What stands between a reply that ended with `last_id` and the next.
 
         None if it takes `room` tokens or more. No earlier text is tokenised again.
         """
@@ -68,21 +68,18 @@ class Prompter:
             answer = [{"role": "user", "content": "\n".join(texts)}]
         if (found := self._template.after_reply(answer)) is None:
             raise BadInput("policy.tokenizer.chat_template: the template leaves earlier replies out. Give another.")
-        text = found[0] + ("" if self._tokenizer.chat_template else "\n\n")
-        if len(text) > PIECE and self.count(text, room + 2) > room + 1:
+        text = found + ("" if self._tokenizer.chat_template else "\n\n")
+        if len(text) > PIECE and self._estimate(text, room + 2) > room + 1:
             return None
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         ids = ids[1:] if ids[:1] == [last_id] and last_id in self.end_ids else ids
-        return (ids, found[1]) if len(ids) < room else None
+        return ids if len(ids) < room else None
 
-    def count(self, text: str, limit: int) -> int:
-        """The tokens of a long text, in little memory. It is an estimate, but on the right side of `limit`."""
-        tokens = doubt = 0
-        for start in range(0, len(text), PIECE):
-            tokens, doubt = tokens + len(self.encode([text[start : start + PIECE]])[0]), doubt + _TOKENS_PER_CUT
-            if tokens - doubt >= limit:
-                return tokens * len(text) // min(start + PIECE, len(text))
-        return tokens if tokens + doubt < limit else len(self.encode([text])[0])
+    def lengths(self, texts: list[str], limit: int) -> list[int]:
+        """In tokens. For a text longer than `PIECE` it may be an estimate, but is on the right side of `limit`."""
+        short = [text for text in texts if len(text) <= PIECE]
+        exact = map(len, self.encode(short) if short else [])
+        return [next(exact) if len(text) <= PIECE else self._estimate(text, limit) for text in texts]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
@@ -97,6 +94,14 @@ class Prompter:
         has_markup = not self._markup_ids.isdisjoint(ids)
         ids = [i for i in ids if i not in self._hidden_ids] if has_markup else ids
         return str(self._tokenizer.decode(ids, skip_special_tokens=not has_markup, clean_up_tokenization_spaces=False))
+
+    def _estimate(self, text: str, limit: int) -> int:
+        tokens = doubt = 0
+        for start in range(0, len(text), PIECE):
+            tokens, doubt = tokens + len(self.encode([text[start : start + PIECE]])[0]), doubt + _TOKENS_PER_CUT
+            if tokens - doubt >= limit:
+                return tokens * len(text) // min(start + PIECE, len(text))
+        return tokens if tokens + doubt < limit else len(self.encode([text])[0])
 
     def _messages(self, prompt: str | Messages, system_prompt: str | None) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

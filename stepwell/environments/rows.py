@@ -22,6 +22,7 @@ _FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^{}]+)\}")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _FORMATS = {"json": as_text, "lettered": lettered}
 _CHOICES = ("choices", "options")
+_OPEN_ENDS = (":", "=", "{", "<think>", "<answer>")
 _FINAL_ANSWER = re.compile(r"\\boxed\{[^}]{1,999}\}|</answer>|####\s*\S")
 
 
@@ -69,7 +70,7 @@ class RowShape:
                 f"{section}.prompt_template names no column, so every prompt would be the same. "
                 f"Write {{prompt}} in it, or one of {', '.join(first):.500} in braces."
             )
-        self._continues = settings.continue_final_message
+        self._first_final: tuple[str, bool] | None = None
         self._names: tuple[str, ...] = ()
         self._spelling: dict[str, str] = {}
         self._has_stray_spaces = self._prefers_verl_answer = False
@@ -104,21 +105,21 @@ class RowShape:
         return prompt, as_text(answer) if isinstance(answer, (int, float)) else answer, columns
 
     def _is_a_start(self, text: str, answer: Any) -> bool:
-        """Whether a final assistant message begins the reply. If not, it is a whole reply, which the model can't see."""
+        """Whether a final assistant message begins the reply. If not, it is a whole reply, and is left out."""
         if self._settings.continue_final_message is not None:
             return self._settings.continue_final_message
         if not self._answer_key or str(self._prompt_key).lower() == "prompt":
             return bool(self._answer_key)
         # Datasets for fine-tuning keep a worked solution in `messages`, beside the answer.
-        is_whole = _gives_an_answer(text, as_text(answer).strip())
-        if self._continues is None:
-            self._continues = not is_whole
-        if self._continues and is_whole:
+        breaks_off = text.rstrip().endswith(_OPEN_ENDS)
+        is_whole = not breaks_off and _gives_an_answer(text, as_text(answer).strip())
+        first_text, first_is_whole = self._first_final = self._first_final or (text, is_whole)
+        if is_whole != first_is_whole and (is_whole or breaks_off or text == first_text):
             raise BadRow(
-                "its final assistant message gives an answer, but an earlier row's looks like the start of a reply. "
+                "some rows' final assistant messages look like whole replies, and others like the start of one. "
                 f"Set {self._section}.continue_final_message to true to continue them, or to false to leave them out."
             )
-        return self._continues
+        return not first_is_whole
 
     def _meet(self, columns: dict[str, Any]) -> None:
         """Looks at the names once for each run of rows that share them."""
@@ -186,8 +187,6 @@ def _split_field(field: str) -> tuple[str, str]:
 
 
 def _gives_an_answer(text: str, answer: str) -> bool:
-    if text.rstrip().endswith((":", "=", "{")):
-        return False
     is_named = 0 < len(answer) < 100 and re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", text)
     return bool(is_named or (len(answer) >= 100 and answer in text) or _FINAL_ANSWER.search(text))
 

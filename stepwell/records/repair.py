@@ -20,7 +20,7 @@ from stepwell.records.batches import Batches, DamagedBatch
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.copies import WITHDRAWN
 from stepwell.records.exports import damaged_export
-from stepwell.records.identity import differences, new_start, recipe_of
+from stepwell.records.identity import differences, new_start, recipe_of, start_date
 from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, is_whole
 from stepwell.records.schema import Conditions, Header, Inputs, ModelInfo
 

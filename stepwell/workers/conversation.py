@@ -7,8 +7,8 @@ from typing import Literal
 from stepwell.algorithms.seeds import derive_seed
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.episodes import Episode
-from stepwell.environments.prompts import Prompter
 from stepwell.environments.messages import Messages
+from stepwell.environments.prompts import Prompter
 from stepwell.workers.generators.protocol import Reply, Request
 
 
@@ -17,8 +17,6 @@ class Conversation:
     prompt_ids: list[int]
     seed: int
     episode: Episode
-    reply_prefix: str = ""
-    """The start of the last turn that the model was given."""
     ids: list[int] = field(default_factory=list)
     """All that follows the prompt. It ends with the model's last token."""
     logprobs: list[float] = field(default_factory=list)
@@ -65,8 +63,7 @@ def converse(
                 conversation.finish_reason = "length"
             answer = conversation.episode.answer(conversation.turns[-1]["content"])
             if answer and turn < recipe.grpo.max_rollout_turns:
-                if between := prompter.continuation(answer, reply.ids[-1], room(conversation)):
-                    ids, conversation.reply_prefix = between
+                if (ids := prompter.continuation(answer, reply.ids[-1], room(conversation))) is not None:
                     conversation.extend(ids, None)
                     conversation.turns += answer
                     going_on.append([conversation])

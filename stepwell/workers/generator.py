@@ -129,10 +129,10 @@ class GeneratorWorker(Worker):
             raise RunFailed(f"the environment's reset gave different prompts for {where}. Draw only from its `seed`.")
         prompt, system_prompt = episodes[0].prompt, self._system_prompts[row.dataset]
         text, limit = self._prompter.render(prompt, system_prompt), self._policy.max_total_sequence_length
-        if (length := self._prompter.count(text, limit)) >= limit:
+        if (length := self._prompter.lengths([text], limit)[0]) >= limit:
             raise RunFailed(f"{where}: the prompt has {length} tokens. Raise policy.max_total_sequence_length.")
-        (ids,), prefix = self._prompter.encode([text]), self._prompter.reply_prefix(prompt, system_prompt)
-        return text, [Conversation(ids, seed, each, prefix) for seed, each in zip(draw.seeds, episodes, strict=True)]
+        (ids,) = self._prompter.encode([text])
+        return text, [Conversation(ids, seed, episode) for seed, episode in zip(draw.seeds, episodes, strict=True)]
 
     def _load(self, version: Version, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._version = None  # a load that fails halfway leaves a mixture
@@ -152,10 +152,10 @@ class GeneratorWorker(Worker):
             self.backend.sleep()
 
     def _columns(self, row: Row, text: str, group: list[Conversation]) -> Columns:
-        # No column of their own: all groups of a batch must have the same columns, and most batches have no prefix.
-        prefixes = [each.reply_prefix for each in group]
+        # It has no column of its own: all groups of a batch must have the same columns, and most have no prefix.
+        prefix = self._prompter.reply_prefix(group[0].episode.prompt, self._system_prompts[row.dataset])
         columns: dict[str, Sequence[object]] = {
-            "row": [asdict(row) | ({"reply_prefixes": prefixes} if any(prefixes) else {})],
+            "row": [asdict(row) | ({"reply_prefix": prefix} if prefix else {})],
             "prompt": [text],
             "prompt_ids": [np.array(group[0].prompt_ids, np.int32)],
             "completion": ["\n".join(each.replies) for each in group],

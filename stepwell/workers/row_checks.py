@@ -10,7 +10,7 @@ from typing import Any
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.episodes import Episode, World
-from stepwell.environments.prompts import Prompter
+from stepwell.environments.prompts import PIECE, Prompter
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, StepwellError
@@ -31,20 +31,20 @@ class RowChecks:
         """Of the prompts. Refuses those that leave no room for a reply."""
         limit, sampled, longest = self._recipe.policy.max_total_sequence_length, [], 0
         for split, info in inputs.data.items():
-            too_long, rows = [], self._worth_tokenising(Dataset(data, split), info)
-            while chunk := list(islice(rows, 1024)):
-                encoded = self._prompter.encode([self._render(row, info) for row, _ in chunk])
-                for (row, is_sampled), ids in zip(chunk, encoded, strict=True):
-                    if not ids:
-                        raise BadInput(f"{_where(row, info)}: the prompt gives no tokens. Has the model a tokenizer?")
-                    longest = max(longest, len(ids))
-                    sampled += [len(ids)] * is_sampled
-                    too_long += [(row, len(ids))] * (len(ids) >= limit)
+            too_long: list[tuple[str, int, int]] = []
+            for where, line, length, is_sampled in self._measure(Dataset(data, split), info):
+                if not length:
+                    raise BadInput(f"{where}: the prompt gives no tokens. Has the model a tokenizer?")
+                longest = max(longest, length)
+                sampled += [length] * is_sampled
+                too_long += [(where, line, length)] * (length >= limit)
             if too_long:
-                (row, length), others = too_long[0], ", ".join(str(row.line) for row, _ in too_long[1:11])
+                (where, _, length), others = too_long[0], ", ".join(str(line) for _, line, _ in too_long[1:11])
+                about = "about " * (length > PIECE // 8)  # a text of more than a piece is estimated
                 raise BadInput(
-                    f"{_where(row, info)}: the prompt has {length} tokens, which leaves no room for a reply "
-                    f"within policy.max_total_sequence_length ({limit}). Raise that above {longest}, or shorten it."
+                    f"{where}: the prompt has {about}{length} tokens, which leaves no room for "
+                    f"a reply within policy.max_total_sequence_length ({limit}). Raise that above {longest}, or "
+                    "shorten it."
                     + (f" {len(too_long) - 1} more are too long, starting with line {others}." if others else "")
                 )
         cuts = quantiles(sampled * 2, n=100, method="inclusive")
@@ -53,6 +53,21 @@ class RowChecks:
     def examples(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
         rows = islice(Dataset(data, "train"), NUM_EXAMPLES)
         return [{"prompt": self._render(row, info), "answer": row.answer} for row in rows]
+
+    def _measure(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[str, int, int, bool]]:
+        """Each prompt's place, line and tokens, and whether it is in the sample. Little text is held at a time."""
+        limit, rows = self._recipe.policy.max_total_sequence_length, self._worth_tokenising(dataset, info)
+        while True:
+            chunk, size = [], 0
+            for row, is_sampled in rows:
+                chunk.append((_where(row, info), row.line, text := self._render(row, info), is_sampled))
+                if (size := size + len(text) + 1) > 4 * PIECE:
+                    break
+            if not chunk:
+                return
+            lengths = self._prompter.lengths([text for _, _, text, _ in chunk], limit)
+            for (where, line, _, is_sampled), length in zip(chunk, lengths, strict=True):
+                yield where, line, length, is_sampled
 
     def _worth_tokenising(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
         """And whether it is in the sample. No token is shorter than a byte, so a short enough text surely fits."""
@@ -65,8 +80,8 @@ class RowChecks:
             if kind not in frames:
                 self._rewards[row.dataset].check(row, info.source_of(row))
                 bare = "?" if isinstance(prompt, str) else [message | {"content": "?"} for message in prompt]
-                rendered = self._prompter.encode([self._render(replace(row, prompt=bare), info, reset=False)])
-                frames[kind] = len(rendered[0]) + _SLACK * len(roles or "?")
+                frame = self._render(replace(row, prompt=bare), info, reset=False)
+                frames[kind] = self._prompter.lengths([frame], limit)[0] + _SLACK * len(roles or "?")
             if index % every == 0 or frames[kind] + len(text.encode()) >= limit:
                 yield row, index % every == 0
 

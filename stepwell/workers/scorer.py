@@ -30,8 +30,8 @@ class ScorerWorker(Worker):
     def score(self, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
         """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function."""
         columns = ["row", "completion", "completion_ids"] + ["turns", "environment_reward"] * ("turns" in batch.columns)
-        samples = zip(self.client.read(batch, columns), batch.keys, batch.tags["finish_reason"], strict=True)
-        completions = [self._completion(sample, key, reason, split) for sample, key, reason in samples]
+        samples = zip(self.client.read(batch, columns), batch.tags["finish_reason"], strict=True)
+        completions = [self._completion(sample, reason, split) for sample, reason in samples]
         names = [f"rewards/{name}" for env in self._envs.values() for name in env.reward_names]
         tags: dict[str, list[Any]] = {name: [None] * len(batch) for name in ("reward", "accuracy", "timed_out", *names)}
         for dataset in dict.fromkeys(batch.tags["dataset"]):
@@ -43,9 +43,9 @@ class ScorerWorker(Worker):
                     tags[name][place] = value
         return batch.with_tags(tags)
 
-    def _completion(self, sample: dict[str, Any], key: SampleKey, finish_reason: str, split: Split) -> Completion:
+    def _completion(self, sample: dict[str, Any], finish_reason: str, split: Split) -> Completion:
         fields = dict(sample["row"])
-        prefixes = fields.pop("reply_prefixes", None)
+        prefix = fields.pop("reply_prefix", "")
         return Completion(
             row := Row(**fields),
             self.setup.inputs.data[split].source_of(row),
@@ -54,7 +54,7 @@ class ScorerWorker(Worker):
             finish_reason,
             sample.get("turns", ()),
             sample.get("environment_reward", 0.0),
-            prefixes[key.row] if prefixes else "",
+            reply_prefix=prefix,
         )
 
     def show(self, batch: KVBatchMeta) -> list[Shown]:
