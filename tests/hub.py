@@ -9,14 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 NAME = "team/tiny"
 UNKNOWN_COMMIT = "f" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    """It holds one repository. Each of `quirks` is named where it takes effect, and is in `shown` once it has."""
+    """It holds one repository, as a model and as a dataset.
+
+    Each of `quirks` is named where it takes effect, and is in `shown` once it has.
+    """
 
     request_queue_size = 64
 
@@ -52,6 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlparse(self.path).path
         hub.requests.append(path)
+        path = path.replace("/api/datasets/", "/api/models/").removeprefix("/datasets")
         if hub.has("hangs"):
             hub.released.wait()
         elif hub.has("hangs up"):
@@ -68,6 +72,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Answers which of some paths exist."""
+        files = self.server.commits[self.server.commit_of(unquote(self.path.rpartition("/")[2]))]
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        found = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in asked if n in files]
+        self.answer(200, body=json.dumps(found).encode())
 
     def api(self, what="revision", revision="main", folder=""):
         hub = self.server
@@ -86,7 +97,11 @@ class _Handler(BaseHTTPRequestHandler):
         if "recursive=true" not in self.path.lower() and not folder:
             names = {name.partition("/")[0] for name in names}
         is_folder = {name.partition("/")[0] for name in hub.commits[commit] if "/" in name}.__contains__
-        entries = [{"type": "directory" if is_folder(n) else "file", "path": n, "size": 1, "oid": "0"} for n in names]
+        sizes = {name: len(body) for name, body in hub.commits[commit].items()}
+        entries = [
+            {"type": "directory" if is_folder(n) else "file", "path": n, "size": sizes.get(n, 1), "oid": "0"}
+            for n in names
+        ]
         return self.answer(200, body=json.dumps(entries).encode())
 
     def file(self, revision, name):
@@ -109,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):

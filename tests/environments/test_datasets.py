@@ -188,3 +188,71 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
     with pytest.raises(BadInput, match="`reasoning-gym` extra"):
         copy_datasets(Data(train="reasoning-gym:chain_sum"), tmp_path)
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "is_continued"),
+    [
+        ({"prompt": [*CHAT, assistant("Step 1.")], "answer": 1}, {}, True),
+        ({"prompt": [*CHAT, assistant("Let me see.\n<think>")], "reward_model": {"ground_truth": 1}}, {}, True),
+        ({"messages": [*CHAT, assistant("Let me see.")], "answer": 1}, {}, True),
+        ({"messages": [*CHAT, assistant("2 - 1 =")], "answer": 1}, {}, True),
+        ({"messages": [*CHAT, assistant("It is 1.")], "answer": 1}, {}, False),
+        ({"messages": [*CHAT, assistant(r"So \boxed{2/2}.")], "answer": 1}, {}, False),
+        ({"messages": [*CHAT, assistant("Step 1.")], "answer": 1}, {"continue_final_message": True}, True),
+        ({"prompt": [*CHAT, assistant("Well,")], "answer": 1}, {"continue_final_message": False}, False),
+    ],
+)
+def test_the_start_of_a_reply_stays_in_the_prompt_and_a_worked_solution_does_not(read, row, settings, is_continued):
+    ((found,), _) = read(json.dumps(row), **settings)
+    assert (found.prompt, found.answer) == (next(iter(row.values())) if is_continued else CHAT, "1")
+
+
+@pytest.mark.parametrize("texts", [("Well,", "It is 2."), ("It is 1.", "Answer:"), ("Step 1.", "Step 1.")])
+def test_final_messages_of_both_kinds_need_the_setting(read, texts):
+    rows = [{"messages": [*CHAT, assistant(text)], "answer": n} for n, text in enumerate(texts, 1)]
+    with pytest.raises(BadInput, match=r"line 2: .*data\.continue_final_message"):
+        read("\n".join(map(json.dumps, rows)))
+
+
+def test_text_parts_are_joined_and_other_parts_are_named(read):
+    parts = [{"type": "text", "text": "A, ", "image": None}, {"type": "input_text", "text": "B"}]
+    ((found,), _) = read(json.dumps({"messages": [{"role": "user", "content": parts}, assistant(parts[1:])]}))
+    assert (found.prompt, found.answer) == ([{"role": "user", "content": "A, B"}], "B")
+    with pytest.raises(BadInput, match="line 1: a message has a part of type 'image'"):
+        read(json.dumps({"prompt": [{"role": "user", "content": [*parts, {"type": "image"}]}]}))
+
+
+def test_verl_s_ground_truth_wins_over_the_source_s_own_answer(read):
+    row = json.dumps({"prompt": CHAT, "answer": "So 3 + 4 = 7. #### 7", "reward_model": {"ground_truth": "7"}})
+    assert read(row)[0][0].answer == "7"
+    assert read(row, answer_key="answer")[0][0].answer.startswith("So")
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ["red", "7"],
+        ["red", 7],
+        '["red", "7"]',
+        "['red', '7']",
+        "['red'\n '7']",
+        ["(A) red", "(B) 7"],
+        {"B": "7", "A": "red"},
+        {"text": ["red", "7"], "label": ["A", "B"]},
+        "{'text': array(['red', '7'], dtype=object), 'label': array(['A', 'B'], dtype=object)}",
+        "A. red\nB. 7",
+    ],
+)
+def test_choices_are_lettered_however_they_were_saved(read, choices):
+    row = json.dumps({"question": "Q", "choices": choices})
+    assert read(row, prompt_template="{prompt}\n{choices}")[0][0].prompt == "Q\nA. red\nB. 7"
+
+
+def test_a_template_can_say_how_a_list_is_written(read):
+    row = json.dumps({"choices": ["x", "y"], "endings": ["z"]})
+    assert read(row, prompt_template="{choices:json} {endings:lettered}")[0][0].prompt == '["x", "y"] A. z'

@@ -1,12 +1,17 @@
 import json
 import shutil
+from datetime import date
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from stepwell.configs.policy import Tokenizer
-from stepwell.environments.prompts import Prompter
+from stepwell.environments.prompts import PIECE, Prompter
+from stepwell.environments.tokenizer import load_tokenizer
 from stepwell.errors import BadInput
+from tests.optional import require
+from tests.tiny import CHAT_TEMPLATE
 
 
 @pytest.fixture
@@ -47,3 +52,86 @@ def test_a_template_can_be_replaced_switched_off_or_given_arguments_that_it_read
     assert Prompter(folder, Tokenizer(chat_template="none")).render("Hi", None) == "Hi"
     with pytest.raises(BadInput, match="does not read enable_thinking"):
         Prompter(folder, Tokenizer(chat_template_kwargs={"enable_thinking": False}))
+
+
+def opening(text):
+    return CHAT_TEMPLATE.replace("assistant\n", f"assistant\n{text}")
+
+
+def started(text):
+    return [{"role": "user", "content": "Is <think> a tag?"}, {"role": "assistant", "content": text}]
+
+
+# As Qwen3's does, it gives a final reply an empty block of reasoning.
+EMPTY_BLOCK = opening("<think>\n").replace(
+    "{{ message.content }}", "{{ '<think></think>' if message.role == 'assistant' and loop.last }}{{ message.content }}"
+)
+# As DeepSeek-R1's does, it leaves a reply's reasoning out.
+DROPS_REASONING = opening("<think>\n").replace("message.content", "message.content.split('</think>')[-1]")
+
+
+@pytest.mark.parametrize("start", ["Let me see: ", "<think>\nHm", "Is"])
+def test_a_started_reply_is_continued_as_transformers_does(folder, start):
+    prompter = Prompter(folder, Tokenizer())
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(started(start), continue_final_message=True)
+    assert prompter.encode([prompter.render(started(start), None)]) == [expected["input_ids"]]
+    assert prompter.reply_prefix(started(start), None) == start
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "prefix"),
+    [
+        (CHAT_TEMPLATE, "", ""),
+        (opening("<think>\n"), "", "<think>\n"),
+        (opening("<think>\n\n</think>\n\n"), "", "<think>\n\n</think>\n\n"),
+        (opening("<reasoning>"), "", "<reasoning>"),
+        (EMPTY_BLOCK, "", "<think>\n"),
+        (EMPTY_BLOCK, "It is", "<think></think>It is"),
+        (EMPTY_BLOCK, "<think>Hm", "<think>Hm"),
+        (DROPS_REASONING, "<think>Hm</think>It is", "<think>Hm</think>It is"),
+    ],
+    ids=range(8),
+)
+def test_the_reply_prefix_is_all_of_the_prompt_after_the_assistant_s_header(folder, template, start, prefix):
+    prompter = Prompter(folder, Tokenizer(chat_template=template))
+    assert prompter.render(started(start), None) == f"<s><turn>user\nIs <think> a tag?</s><turn>assistant\n{prefix}"
+    assert prompter.reply_prefix(started(start), None) == prefix
+
+
+def test_a_base_model_continues_a_started_reply_too(folder):
+    prompter = Prompter(folder, Tokenizer(chat_template="none"))
+    assert prompter.render(started("Yes,"), None) == "Is <think> a tag?\n\nYes,"
+    assert (prompter.reply_prefix(started("Yes,"), None), prompter.reply_prefix("Q", None)) == ("Yes,", "")
+
+
+def test_reasoning_tags_stay_in_a_reply_even_as_special_tokens(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["</think>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    assert Prompter(folder, Tokenizer()).decode(tokenizer.encode("Hm</think>5</s>")) == "Hm</think>5"
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%Y-%m-%d", "%A, %B %-d, 100%%d"])
+def test_a_template_s_clock_shows_the_given_date(folder, form):
+    day = date(2021, 3, 4)
+    template = f"{{% if strftime_now is defined %}}{{{{ strftime_now('{form}') }}}}{{% endif %}}{CHAT_TEMPLATE}"
+    text = Prompter(folder, Tokenizer(chat_template=template), today=day).render("Hi", None)
+    assert text == day.strftime(form) + Prompter(folder, Tokenizer()).render("Hi", None)
+
+
+def test_a_mistral_model_keeps_its_chat_template_beside_tekken_json(folder):
+    expected = Prompter(folder, Tokenizer()).render("Hi", None)
+    shutil.copy(Path(require("mistral_common").__file__).parent / "data/tekken_240911.json", folder / "tekken.json")
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load_tokenizer(folder).chat_template == CHAT_TEMPLATE
+    assert Prompter(folder, Tokenizer()).render("Hi", None) == expected
+
+
+def test_a_long_text_is_tokenised_only_as_far_as_its_limit_needs(folder, monkeypatch):
+    prompter, seen = Prompter(folder, Tokenizer(chat_template="none")), []
+    assert prompter.lengths(["ab", "a" * (PIECE + 9)], PIECE + 11) == [3, PIECE + 10]
+    encode = prompter.encode
+    monkeypatch.setattr(prompter, "encode", lambda texts: seen.extend(texts) or encode(texts))
+    assert prompter.lengths(["a" * 15_000_000], 1024) == [pytest.approx(15_000_000, rel=0.001)]
+    assert sum(map(len, seen)) == PIECE
