@@ -24,7 +24,8 @@ configs:
 dataset_info:
 - config_name: main
   features: [{name: question, dtype: string}]
-  splits: [{name: train, num_examples: 1}, {name: test, num_examples: 1}]
+  splits: [{name: train, num_examples: 1, num_bytes: 9}, {name: test, num_examples: 1, num_bytes: 9}]
+- config_name: socratic
 ---
 """
 
