@@ -10,7 +10,7 @@ from typing import Any
 from stepwell.configs.policy import Tokenizer
 from stepwell.environments.chat_template import ChatTemplate
 from stepwell.environments.messages import Messages
-from stepwell.environments.tokenizer import load_tokenizer
+from stepwell.environments.tokenizer import has_only_tekken, load_tokenizer
 from stepwell.errors import BadInput
 
 PIECE = 2**16
@@ -33,6 +33,11 @@ class Prompter:
         self._tools, arguments = list(tools), dict[str, Any](settings.chat_template_kwargs)
         if settings.chat_template:
             self._tokenizer.chat_template = None if settings.chat_template == "none" else settings.chat_template
+        elif not self._tokenizer.chat_template and has_only_tekken(model_dir):
+            raise BadInput(
+                f"policy.model_name: {model_dir} has tekken.json but no chat template. Install mistral-common, which "
+                "derives one, or set policy.tokenizer.chat_template to a template's text or to none."
+            )
         template = str(self._tokenizer.chat_template or "")
         if settings.chat_template not in (None, "none") and "messages" not in template:
             raise BadInput("policy.tokenizer.chat_template: give a Jinja template's text, which reads `messages`.")

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from datetime import date
 from pathlib import Path
 
@@ -119,13 +120,34 @@ def test_a_template_s_clock_shows_the_given_date(folder, form):
     assert text == day.strftime(form) + Prompter(folder, Tokenizer()).render("Hi", None)
 
 
-def test_a_mistral_model_keeps_its_chat_template_beside_tekken_json(folder):
-    expected = Prompter(folder, Tokenizer()).render("Hi", None)
-    shutil.copy(Path(require("mistral_common").__file__).parent / "data/tekken_240911.json", folder / "tekken.json")
+@pytest.fixture
+def mistral(folder):
+    """With the first 2,000 tokens of a real tekken.json."""
+    tekken = json.loads((Path(require("mistral_common").__file__).parent / "data/tekken_240718.json").read_bytes())
+    tekken["vocab"] = tekken["vocab"][:1000]
+    tekken["config"] |= {"default_vocab_size": 2000, "num_vocab_tokens": 1000}
+    (folder / "tekken.json").write_text(json.dumps(tekken))
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral"}
     (folder / "config.json").write_text(json.dumps(config))
-    assert load_tokenizer(folder).chat_template == CHAT_TEMPLATE
-    assert Prompter(folder, Tokenizer()).render("Hi", None) == expected
+    return folder
+
+
+def test_a_mistral_model_keeps_its_chat_template_beside_tekken_json(mistral):
+    assert Prompter(mistral, Tokenizer()).render("Hi", None) == "<s><turn>user\nHi</s><turn>assistant\n"
+    (mistral / "chat_template.jinja").unlink()
+    (mistral / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    assert load_tokenizer(mistral).chat_template == CHAT_TEMPLATE
+
+
+def test_with_tekken_json_alone_a_prompt_has_mistral_common_s_tokens(mistral, monkeypatch):
+    for name in ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json"):
+        (mistral / name).unlink()
+    chat, prompter = [{"role": "user", "content": "Is it 12?"}], Prompter(mistral, Tokenizer())
+    expected = AutoTokenizer.from_pretrained(mistral, mistral_format=True).apply_chat_template(chat)["input_ids"]
+    assert prompter.encode([prompter.render(chat, None)]) == [expected]
+    monkeypatch.setitem(sys.modules, "mistral_common.integrations.chat_templates.chat_templates", None)
+    with pytest.raises(BadInput, match="Install mistral-common"):
+        Prompter(mistral, Tokenizer())
 
 
 def test_a_long_text_is_tokenised_only_as_far_as_its_limit_needs(folder, monkeypatch):
