@@ -145,6 +145,8 @@ def test_folders_from_save_to_disk_are_read(read, tmp_path):
 
 
 BROKEN = {
+    "total.csv": (CSV + "Total,672\n\n", "line 6: looks like a row of totals"),
+    "fence.jsonl": (f"```json\n{JSONL}```\n", "line 1 holds a comment or a Markdown fence"),
     "long.csv": (CSV + "E,1,000\n", "line 6: has 3 cells, but the header in line 1 has 2"),
     "short.csv": ("Title\n" + CSV + "E\n", "line 7: has 1 cell, but the header in line 2 has 2"),
     "quote.csv": (CSV + '"E,1\nF,2\n', "line 6: a quote is not closed"),

@@ -80,6 +80,8 @@ class _Stream:
                     raise too_large(self._where) from None
                 if not (unfinished and self._read_more()):
                     line = self._line + self._text.count("\n", self._at, error.pos)
+                    if self._text.startswith(("```", "//", "#"), error.pos):
+                        raise self._invalid(f"line {line} holds a comment or a Markdown fence") from None
                     raise self._invalid(f"{error.msg}: line {line}, column {error.colno}") from None
             except ValueError as error:
                 raise self._invalid(str(error)) from None

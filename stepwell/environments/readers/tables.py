@@ -1,6 +1,7 @@
 """Reads CSV and TSV. Every cell stays text, as it was typed."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from stepwell.environments.readers import Records
 from stepwell.errors import BadInput
 
 _HEADER_WITHIN_LINES = 50
+_TOTAL = re.compile(r"(grand |sub)?totale?|sum(me|a)?|gesamt(ergebnis)?|ergebnis|итого|[合总総][计計]", re.IGNORECASE)
 _QUOTING = 'Put a cell in "quotes" if it holds a separator, a line break or a quote, and double each quote in it.'
 
 
@@ -38,7 +40,7 @@ def read_table(lines: Iterator[str], file: str, usual_delimiter: str, names: fro
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     body = chain(top[header.line - 1 :], lines)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    line = header.line
+    line, last = header.line, (0, list[str]())
     try:
         first = next(reader)
         columns = _columns(first, f"{file}, line {line}")
@@ -50,12 +52,22 @@ def read_table(lines: Iterator[str], file: str, usual_delimiter: str, names: fro
                         f"{file}, line {line}: has {len(cells)} cell{'s' * (len(cells) > 1)}, "
                         f"but the header in line {header.line} has {width}. {_QUOTING}"
                     )
+                last = line, cells
                 yield line, dict(zip(columns, cells, strict=False))
             line = header.line + reader.line_num
     except csv.Error as error:
         if "limit" in str(error):
             raise BadInput(f"{too_large(f'{file}, line {line}')} Is a quote never closed?") from None
         raise BadInput(f"{file}, line {line}: a quote is not closed at the end of its cell. {_QUOTING}") from None
+    if _is_total(last[1]):
+        raise BadInput(f"{file}, line {last[0]}: looks like a row of totals. Delete it, or if it is data, move it up.")
+
+
+def _is_total(cells: list[str]) -> bool:
+    label, *others = [cell.strip() for cell in cells if cell.strip()] or [""]
+    return bool(_TOTAL.fullmatch(label.rstrip(":")) and others) and all(
+        re.fullmatch(r"[-+\d.,\sE]+", n) for n in others
+    )
 
 
 def _bounded(lines: Iterator[str], file: str) -> Iterator[str]:
