@@ -3,6 +3,7 @@
 import json
 import textwrap
 from argparse import Namespace
+from typing import Any
 
 from stepwell.cli.noise import library_noise_captured
 from stepwell.cli.text import one_line, printable, table
@@ -11,12 +12,13 @@ from stepwell.configs.loader import load_recipe
 
 def check(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
-    from stepwell.flows.inputs import stage_inputs  # after the recipe, whose errors should be instant
+    from stepwell.environments.trial_replies import as_text  # after the recipe, whose errors should be instant
+    from stepwell.flows.inputs import stage_inputs
     from stepwell.records.plan import last_by_epochs
     from stepwell.tasks.observer import Observer
 
     with library_noise_captured(), stage_inputs(recipe, Observer()) as staged:
-        found = staged.preflight(try_rewards=True)
+        found = staged.preflight(try_rewards="full")
     data, model = staged.inputs.data, staged.inputs.model
     counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}
     if args.json:
@@ -33,11 +35,23 @@ def check(args: Namespace) -> None:
     print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
     print(f"\nThe first prompt:\n{textwrap.indent(printable(example['prompt']).rstrip(), '  ')}")
     if example["answer"] is not None:
-        print(f"Its answer:\n  {one_line(str(example['answer']))}")
+        print(f"Its answer:\n  {one_line(as_text(example['answer']))}")
+    if found["reward_scores"]:
+        print("\nScores, with a row's true answer as the reply and with a wrong one:")
+        print(textwrap.indent(_scores(found), "  "))
+    for warning in found["warnings"]:
+        print(f"\nwarning: {printable(warning)}")
+    print("\nRead the warnings before you train." if found["warnings"] else "\nReady to train.")
+
+
+def _scores(found: dict[str, Any]) -> str:
     rows = [
-        ["/".join(filter(None, (s["dataset"], s["reward"]))), s["true_answer"], s["wrong_answer"]]
-        for s in found["reward_scores"]
+        [
+            "/".join(filter(None, (scores["dataset"], scores["reward"]))),
+            *("None" if scores[key] is None else scores[key] for key in ("true_answer", "wrong_answer")),
+            trial["line"],
+            one_line(trial["reply"], 60),
+        ]
+        for scores, trial in zip(found["reward_scores"], found["reward_trials"], strict=True)
     ]
-    print("\nIts scores, with that answer as the reply and with a wrong one:")
-    print(textwrap.indent(table(["reward", "true answer", "wrong answer"], rows), "  "))
-    print("\nReady to train.")
+    return table(["reward", "true answer", "wrong answer", "line", "true reply"], rows)

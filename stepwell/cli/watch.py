@@ -16,6 +16,7 @@ from stepwell.flows.claim import open_for_reading
 from stepwell.flows.launch import launch
 from stepwell.records.fork import ForkPoint
 from stepwell.records.journal import Journal
+from stepwell.records.no_signal import NoSignal
 from stepwell.records.retention import BeyondRepair
 
 
@@ -61,7 +62,7 @@ def watching(
                 if request.is_made or not isinstance(error, Exception):
                     say_stopped()
                     raise SystemExit(request.exit_status) from None
-                if isinstance(error, BeyondRepair):  # it has its own way to go on
+                if isinstance(error, BeyondRepair | NoSignal):  # each has its own way to go on
                     raise
                 raise RunFailed(f"{_explain(error, view.journal)}\n{how_to_go_on(view.journal)}".strip()) from None
 

@@ -1,6 +1,6 @@
 """The `env` section: how replies are scored."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -16,6 +16,10 @@ class Reward(Section):
     """Its weight in the sum."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Fixed arguments for it, such as the `pattern` of `regex`."""
+    on_none: Literal["unscorable", "skip"] = "unscorable"
+    """When it returns None: the reply is `unscorable`, or `skip` leaves this function out of that reply's sum."""
+    completion_format: Literal["auto", "messages", "text"] = "auto"
+    """How it gets replies. `messages` also turns a text prompt into messages; `auto` follows the prompt, as in TRL."""
 
     @model_validator(mode="before")
     @classmethod
@@ -26,8 +30,10 @@ class Reward(Section):
 class Env(Section):
     """How replies are scored, and what answers them in a conversation of several turns."""
 
-    rewards: tuple[Reward, ...] = Field(min_length=1)
-    """A reply's reward is the weighted sum of these. The first also measures validation accuracy."""
+    rewards: tuple[Reward, ...] = ()
+    """A reply's reward is their weighted sum; the first measures accuracy. A mixture's datasets may have their own."""
+    try_rewards: bool = True
+    """Before a new run, score a few made-up replies, and refuse it if all are unscorable. `check` does so too."""
     num_workers: int = Field(1, ge=1)
     """Scorer processes. Each takes a share of the groups."""
     timeout_s: float = Field(120, gt=0)

@@ -24,7 +24,7 @@ class Recipe(Section):
     """The model, how it is trained and how it is sampled."""
     data: Data
     """Where prompts and answers come from."""
-    env: Env
+    env: Env = Env()
     """How replies are scored."""
     grpo: Grpo = Grpo()
     """Batch shape, run length and validation."""
@@ -44,6 +44,13 @@ class Recipe(Section):
     """When `stepwell up` starts a new run of the recipe."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Free for your own code. A reward function with an argument named `extra` receives it."""
+
+    @model_validator(mode="after")
+    def _refuse_missing_rewards(self) -> Self:
+        if lacking := [name for name, env in self.envs.items() if not env.rewards]:
+            own = f", or give the dataset {lacking[0]} its own `rewards`" if self.data.mixture else ""
+            raise ValueError(f"env.rewards is not set. Add it to the recipe, or pass env.rewards=[NAME]{own}")
+        return self
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import inspect
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic import ValidationError
 from stepwell.configs.env import Reward
 from stepwell.configs.secrets import is_masked
 from stepwell.environments.built_in.base import BuiltIn
+from stepwell.environments.user_files import run_file
 from stepwell.errors import BadInput
 
 BUILT_IN_REWARDS = {
@@ -28,6 +28,12 @@ BUILT_IN_REWARDS = {
     "reasoning_gym": "stepwell.environments.built_in.gym:reasoning_gym",
     "ages": "stepwell.environments.ages:exact",
     "ages_partial": "stepwell.environments.ages:partial",
+}
+VERL_BATCH = {
+    "data_sources": "data_source",
+    "solution_strs": "solution_str",
+    "ground_truths": "ground_truth",
+    "extra_infos": "extra_info",
 }
 _OF_THE_SAMPLE = ("prompt", "prompts", "completion", "completions", "solution_str", "answer", "ground_truth")
 
@@ -64,6 +70,8 @@ def with_args(reward: Reward, found: Callable[..., Any]) -> tuple[Callable[..., 
     label = f"reward {reward.function}"
     if is_masked(reward.args):
         raise BadInput(f"{label}: secrets in its `args` are not stored. Pass them again as overrides.")
+    if reward.function in BUILT_IN_REWARDS and reward.completion_format != "auto":
+        raise BadInput(f"{label}: `completion_format` is for your own functions. Remove it.")
     if isinstance(found, type) and issubclass(found, BuiltIn):
         _refuse_unknown(reward, list(found.model_fields))
         try:
@@ -89,21 +97,9 @@ def _refuse_unknown(reward: Reward, known: list[str]) -> None:
 def import_source(source: str, key: str) -> ModuleType:
     """A file or a module that the setting `key` names."""
     try:
-        return _run_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return run_file(source) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         ours = (source, f"{source.replace('.', '/')}.py")
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(ours)]
         where = f", line {lines[-1]}" if lines else ""
         raise BadInput(f"{key}: can't import {source}{where}: {type(error).__name__}: {error}") from None
-
-
-def _run_file(source: str) -> ModuleType:
-    """From the source, never from cached bytecode, which can miss a quick fix. Its neighbours are importable."""
-    file = Path(source)
-    module = ModuleType(f"stepwell_user_{file.stem}")
-    module.__file__ = source
-    sys.modules[module.__name__] = module
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))
-    exec(compile(file.read_bytes(), source, "exec"), vars(module))
-    return module

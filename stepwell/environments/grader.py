@@ -10,51 +10,65 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 
 from stepwell.configs.env import Env
-from stepwell.environments.rewards import Began, Completion, Rewards, Scored, weighted_sum
-from stepwell.errors import RewardRaised, StepwellError
+from stepwell.environments.output import Output, OutputLimit
+from stepwell.environments.rewards import Began, Completion, Rewards, Scored, as_tags
+from stepwell.errors import BadInput, RewardRaised, StepwellError
+
+OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
+"""For one call."""
 
 
 class Grader:
     """`Rewards`, with the hard limit `env.timeout_s` on each call."""
 
-    def __init__(self, env: Env, extra: dict[str, Any]) -> None:
-        self._env, self._extra = env, extra
+    def __init__(self, env: Env, extra: dict[str, Any], *, is_trial: bool = False) -> None:
+        """What a call prints past `OUTPUT_LIMIT` is left out of the log. In a trial, it ends the call as bad input."""
+        self._env, self._extra, self._is_trial = env, extra, is_trial
         self._start()
 
     def score(self, samples: Sequence[Completion]) -> dict[str, list[Any]]:
         """As `Rewards.score`, and `timed_out`. A reply whose call timed out has None."""
-        scores, late = {}, set[int]()
+        results, late = {}, set[int]()
         for name, reward in zip(self._env.reward_names, self._env.rewards, strict=True):
             done: dict[int, Scored] = {}
             self._score_with(name, reward.function, dict(enumerate(samples)), done)
-            scores[name] = [done[i].score for i in range(len(samples))]
+            results[name] = [done[i] for i in range(len(samples))]
             late |= {i for i in done if done[i].timed_out}
             if len(late) == len(samples) > 1:
                 raise RewardRaised(
                     f"reward {reward.function} timed out on {samples[0].where}, and so did all {len(samples)} replies "
                     f"of the batch. Make it quicker, or raise env.timeout_s ({self._env.timeout_s:g} s)."
                 )
-        return {**weighted_sum(self._env, scores), "timed_out": [i in late for i in range(len(samples))]}
+        return {**as_tags(self._env, results), "timed_out": [i in late for i in range(len(samples))]}
 
     def close(self) -> None:
         if self._process.returncode is None:
             _end_all(self._process.pid)
             self._process.communicate()
             self._connection.close()
+            self._output.finish()
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0
+            self._output = output = Output(OUTPUT_LIMIT, forwards=not self._is_trial)
+            self._process = process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output.writer,
+                stderr=output.writer,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
             )
+        output.start(on_flood=partial(_end_all, process.pid) if self._is_trial else None)
         self._connection = Connection(ours.detach())
         self._connection.send((self._env, self._extra, sys.path))
 
@@ -83,6 +97,7 @@ class Grader:
                 event = self._connection.recv()
                 if isinstance(event, Began):
                     calls, limit = event.calls, min(event.seconds, 1e6)  # poll refuses weeks
+                    self._output.reset()
                 elif isinstance(event, Scored):
                     done[event.position] = event
                     calls = [call for call in calls if event.position not in call]
@@ -93,6 +108,11 @@ class Grader:
         except (EOFError, ConnectionError):
             self.close()
             code, where = self._process.returncode, samples[calls[0][0] if calls else min(samples)].where
+            if self._is_trial and self._output.has_flooded:
+                raise BadInput(
+                    f"reward {label} printed more than the limit of {OUTPUT_LIMIT} in one call, on {where}. Look for "
+                    f"a loop that does not end, or print less. Its last line was {self._output.last_line!r}."
+                ) from None
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise RewardRaised(f"the process of reward {label} died ({how}) on {where}") from None
         return calls

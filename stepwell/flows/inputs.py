@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import DatasetInfo, copy_datasets, describe_copies
 from stepwell.environments.functions import locate_reward
+from stepwell.environments.output import Output, OutputLimit
 from stepwell.environments.sources import Split
 from stepwell.errors import BadInput, RunFailed, StepwellError
 from stepwell.flows.home import home, tracking_server
@@ -25,6 +27,8 @@ from stepwell.workers.leftovers import scratch_folder
 from stepwell.workers.model_source import resolve_model, same_model_in
 from stepwell.workers.user_code import locate_extension, named_code
 
+_OUTPUT_LIMIT = OutputLimit(lines=500_000, mebibytes=256)
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -33,26 +37,43 @@ class Staged:
     data: Path
     """A temporary copy of the rows."""
 
-    def preflight(self, *, try_rewards: bool = False) -> dict[str, Any]:
+    def preflight(self, *, try_rewards: Literal["quick", "full"] | None = None) -> dict[str, Any]:
         """The checks that need the tokenizer or the user's code, in a process of their own."""
         request = {
             "recipe": self.recipe.model_dump(mode="json"),
             "inputs": self.inputs.model_dump(mode="json"),
         }
-        command = [sys.executable, "-P", "-m", "stepwell.workers.preflight"]
-        limit_s = self.recipe.recovery.deadlines.startup
-        try:
-            text = json.dumps(request | {"data": str(self.data), "try_rewards": try_rewards})
-            done = subprocess.run(command, input=text, capture_output=True, errors="replace", timeout=limit_s)
-        except subprocess.TimeoutExpired:
-            raise RunFailed(
-                f"checking the inputs took longer than recovery.deadlines.startup ({limit_s:g} s)"
-            ) from None
-        if done.returncode or not done.stdout:
-            raise RunFailed(f"checking the inputs ended with status {done.returncode}:\n{done.stderr[-2000:]}")
-        report: dict[str, Any] = json.loads(done.stdout)
+        report = self._run_preflight(request | {"data": str(self.data), "try_rewards": try_rewards})
         if "error" in report:
             raise BadInput(report["error"])
+        return report
+
+    def _run_preflight(self, request: dict[str, Any]) -> dict[str, Any]:
+        command = [sys.executable, "-P", "-m", "stepwell.workers.preflight"]
+        limit_s, output = self.recipe.recovery.deadlines.startup, Output(_OUTPUT_LIMIT, forwards=False)
+        with tempfile.TemporaryFile() as answer:  # not a pipe, which a process that the user's code forked would hold
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=answer, stderr=output.writer) as process:
+                output.start(on_flood=process.kill)
+                try:
+                    process.communicate(json.dumps(request).encode(), timeout=limit_s)
+                except subprocess.TimeoutExpired:
+                    raise RunFailed(
+                        f"checking the inputs took longer than recovery.deadlines.startup ({limit_s:g} s)"
+                    ) from None
+                finally:
+                    process.kill()
+            output.finish()
+            answer.seek(0)
+            text = answer.read()
+        if output.has_flooded:
+            sources = ", ".join(dict.fromkeys(spec.rpartition(":")[0] or spec for spec in named_code(self.recipe)))
+            raise BadInput(
+                f"the code in {sources} printed more than the limit of {_OUTPUT_LIMIT} while it was loaded. Look for "
+                f"a loop that does not end, or print less. Its last line was {output.last_line!r}."
+            )
+        if process.returncode or not text:
+            raise RunFailed(f"checking the inputs ended with status {process.returncode}:\n{output.tail}")
+        report: dict[str, Any] = json.loads(text)
         return report
 
 

@@ -12,6 +12,7 @@ from stepwell.flows.reporting.page import PageArtifacts, PageLog
 from stepwell.flows.session import TimeLimitReached
 from stepwell.flows.step import finish, step
 from stepwell.records import views
+from stepwell.records.no_signal import refuse_a_run_without_signal
 from stepwell.records.schema import Link
 from stepwell.tasks.run import Run
 
@@ -38,6 +39,7 @@ def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunRes
         finish(run, committed)
         if committed < run.num_steps:
             raise TimeLimitReached
+        refuse_a_run_without_signal(run.journal, run.recipe)
     return views.result(run.journal)
 
 

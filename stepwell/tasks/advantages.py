@@ -8,6 +8,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
+from stepwell.tasks.score import without_metrics
 from stepwell.tasks.warnings import warn_now_and_then
 
 
@@ -18,13 +19,13 @@ def is_short_of_groups(run: Run, drawn: KVBatchMeta) -> bool:
 
 @phase("advantages")
 def advantages(run: Run, drawn: KVBatchMeta) -> KVBatchMeta:
-    recipe, grpo, batch = run.recipe, run.recipe.grpo, drawn
+    recipe, grpo, batch = run.recipe, run.recipe.grpo, without_metrics(drawn)
     if grpo.use_dynamic_sampling:
         if len(kept := _informative(recipe, drawn)) < grpo.num_prompts_per_step:
             found = f"only {len(kept)} groups with unequal rewards within grpo.dynamic_sampling_max_gen_batches"
             warn_now_and_then(run, "dynamic sampling", f"dynamic sampling found {found}, and trains on those.")
         chosen = (kept or group_members(drawn.tags["group"]))[: grpo.num_prompts_per_step]
-        batch = drawn.subset(i for group in chosen for i in group)
+        batch = batch.subset(i for group in chosen for i in group)
         if not kept:  # the journal still gets a batch to show
             return batch.with_tags({"advantage": [None] * len(batch)})
     lengths, is_cut_off = (

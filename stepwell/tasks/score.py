@@ -1,8 +1,11 @@
 """Tags each reply with its rewards."""
 
+from collections.abc import Sequence
+
 from stepwell.algorithms.advantages import group_members
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.sharding import even_ranges
+from stepwell.environments.reward_logs import is_metric_tag
 from stepwell.environments.sources import Split
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
@@ -18,4 +21,16 @@ def add_rewards(run: Run, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
     groups = group_members(batch.tags["group"])
     shares = even_ranges(len(groups), run.fleet.sizes["scorer"])
     arguments = [(batch.subset(i for group in share for i in groups[group]), split) for share in shares]
-    return KVBatchMeta.concat(run.fleet.call_each("scorer", "score", arguments))
+    return join_scored(run.fleet.call_each("scorer", "score", arguments))
+
+
+def join_scored(parts: Sequence[KVBatchMeta]) -> KVBatchMeta:
+    """A reward may have logged a metric in only some of them."""
+    logged = sorted({tag for part in parts for tag in part.tags if is_metric_tag(tag)})
+    return KVBatchMeta.concat([p.with_tags({tag: p.tags.get(tag, [None] * len(p)) for tag in logged}) for p in parts])
+
+
+def without_metrics(batch: KVBatchMeta) -> KVBatchMeta:
+    """What rewards log, such as their own timings, must not enter a sealed batch's digest."""
+    tags = {tag: values for tag, values in batch.tags.items() if not is_metric_tag(tag)}
+    return KVBatchMeta(batch.keys, batch.columns, batch.prompt_lengths, batch.reply_lengths, tags)

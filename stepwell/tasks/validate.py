@@ -9,7 +9,7 @@ from stepwell.records.schema import Validation
 from stepwell.tasks.phase import phase
 from stepwell.tasks.rollout import generate
 from stepwell.tasks.run import Run
-from stepwell.tasks.score import add_rewards
+from stepwell.tasks.score import add_rewards, join_scored
 from stepwell.tasks.seal import samples_to_show
 from stepwell.tasks.sync import hand_over
 from stepwell.workers.messages import Draw
@@ -50,7 +50,7 @@ def answer_validation_rows(run: Run, version: Version) -> KVBatchMeta:
         rows += range(first, first := first + count)[: run.recipe.grpo.max_val_samples]
     size = _ROWS_PER_CALL * run.fleet.sizes["generator"]
     parts = [_answer(run, version, rows[at : at + size]) for at in range(0, len(rows), size)]
-    return KVBatchMeta.concat(parts)
+    return join_scored(parts)
 
 
 def _answer(run: Run, version: Version, rows: list[int]) -> KVBatchMeta:

@@ -1,17 +1,17 @@
 """Warns of a run that goes on, but is unlikely to learn."""
 
+from stepwell.records.no_signal import EQUAL_REWARDS, UNSCORABLE
 from stepwell.records.schema import Commit
 from stepwell.tasks.run import Run
 
 MISMATCH_LIMIT = 1.05
 STREAK = 10
+_UNSCORABLE_LIMIT = 0.5
 _STEPS_BETWEEN_WARNINGS = 50
 _STREAKS = {
     "train/zero_signal_groups": (
         1.0,
-        "no group has had unequal rewards, so nothing is learnt. See the replies with `stepwell rollouts`. If all are "
-        "wrong, give partial credit or easier prompts; if all are right, harder ones; or raise "
-        "grpo.num_generations_per_prompt.",
+        f"no group has had unequal rewards, so nothing is learnt. {EQUAL_REWARDS}",
     ),
     "train/truncation_rate": (
         0.95,
@@ -35,6 +35,8 @@ def warn_if_unwell(run: Run, commit: Commit) -> None:
     if timed_out := commit.metrics.get("train/timeout_rate"):
         text = f"{timed_out:.0%} of the replies are unscorable, because a reward took longer than env.timeout_s."
         warn_now_and_then(run, "timeouts", text)
+    if (refused := commit.metrics.get("train/unscorable_rate", 0) - (timed_out or 0)) >= _UNSCORABLE_LIMIT:
+        warn_now_and_then(run, "unscorable", f"{refused:.0%} of the replies are unscorable. {UNSCORABLE}")
 
 
 def warn_now_and_then(run: Run, kind: str, text: str) -> None:

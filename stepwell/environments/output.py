@@ -1,0 +1,72 @@
+"""Reads what a process that runs the user's code prints, in bounded memory, and notices a flood."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+_TAIL = 2000
+
+
+class OutputLimit(NamedTuple):
+    lines: int
+    mebibytes: int
+
+    def __str__(self) -> str:
+        return f"{self.lines:,} lines or {self.mebibytes} MiB"
+
+
+class Output:
+    """A pipe, and a thread that drains it. Give `writer` to the process, and then call `start`."""
+
+    def __init__(self, limit: OutputLimit, *, forwards: bool) -> None:
+        """With `forwards`, what is within the limit goes on to our own standard output."""
+        self._limit, self._forwards = limit, forwards
+        self._reader, self.writer = os.pipe()
+        self._tail = b""
+        self.has_flooded = False
+        self.reset()
+
+    def start(self, on_flood: Callable[[], object] | None = None) -> None:
+        os.close(self.writer)
+        self._thread = threading.Thread(target=self._drain, args=(on_flood,), daemon=True)
+        self._thread.start()
+
+    def reset(self) -> None:
+        """The limit counts from here."""
+        self._lines = self._bytes = 0
+
+    @property
+    def _is_past_limit(self) -> bool:
+        return self._lines > self._limit.lines or self._bytes > self._limit.mebibytes * 2**20
+
+    def finish(self) -> None:
+        """Once the process has ended. One that it started may still hold the pipe, so the wait is short."""
+        self._thread.join(1)
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    @property
+    def last_line(self) -> str:
+        return self.tail.rstrip().rpartition("\n")[2][-100:]
+
+    def _drain(self, on_flood: Callable[[], object] | None) -> None:
+        while chunk := os.read(self._reader, 2**16):
+            was_past_limit = self._is_past_limit
+            self._lines += chunk.count(b"\n")
+            self._bytes += len(chunk)
+            self._tail = (self._tail + chunk)[-_TAIL:]
+            if was_past_limit:
+                continue
+            if self._is_past_limit:
+                chunk += f"\n[Past {self._limit}: the rest of this call's output is left out.]\n".encode()
+                self.has_flooded = True
+                if on_flood:
+                    on_flood()
+            with suppress(OSError):  # a full disk must not block the process
+                while self._forwards and chunk:
+                    chunk = chunk[os.write(1, chunk) :]
+        os.close(self._reader)

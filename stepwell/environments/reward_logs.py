@@ -1,0 +1,48 @@
+"""What a reward function reports beside its score: TRL's `log_metric` and `log_extra`, and verl's further keys."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+LOGGERS = ("log_metric", "log_extra")
+MAX_METRICS = 100
+
+
+def metric_tag(reward: str, metric: str) -> str:
+    return f"rewards/{reward}.{metric}"
+
+
+def is_metric_tag(tag: str) -> bool:
+    return tag.startswith("rewards/") and "." in tag
+
+
+class CallLog:
+    """Of one call. `names` holds the metrics of the function's earlier calls, so that their number stays bounded."""
+
+    def __init__(self, label: str, names: set[str]) -> None:
+        self._label, self._names = label, names
+        self._sums, self._counts = dict[str, float](), Counter[str]()
+
+    def log_metric(self, name: str, value: float) -> None:
+        name = re.sub(r"[^\w-]+", "_", str(name))[:100]
+        if math.isfinite(value) and (name in self._names or len(self._names) < MAX_METRICS):
+            self._names.add(name)
+            self._sums[name] = self._sums.get(name, 0.0) + float(value)
+            self._counts[name] += 1
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        """To the scorer's log. Numbers also make a metric."""
+        values = list(values)
+        print(f"reward {self._label}: {column} = {values!r:.2000}")
+        for value in values:
+            self.log_if_a_number(column, value)
+
+    def log_if_a_number(self, name: str, value: Any) -> None:
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # the last is torch's, for several numbers
+            self.log_metric(name, value)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / self._counts[name] for name, total in self._sums.items()}
