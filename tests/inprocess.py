@@ -198,7 +198,7 @@ def without_ray(runtime):
         mock.patch("stepwell.workers.ray_runtime.RayRuntime", return_value=runtime),
         # Deadlines count ticks, so they run out without any waiting.
         mock.patch("stepwell.workers.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),
-        mock.patch.object(Staged, "preflight", lambda self: preflight(self.recipe, self.inputs, self.data)),
+        mock.patch.object(Staged, "preflight", lambda self, **_: preflight(self.recipe, self.inputs, self.data)),
         mock.patch("stepwell.workers.scorer.Grader", GraderHere),
         mock.patch("stepwell.records.tracking.mirror.draw", draw if runtime.draws else lambda _: Figure((0.1, 0.1))),
         mock.patch.object(files, "write_once", write_with_faults),

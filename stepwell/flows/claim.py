@@ -22,6 +22,7 @@ from stepwell.records.identity import differences, last_start, new_start, recipe
 from stepwell.records.input_copies import keep_code, keep_starting_model
 from stepwell.records.journal import Journal
 from stepwell.records.moved import refuse_moved_files
+from stepwell.records.no_signal import had_no_signal
 from stepwell.records.plan import last_step
 from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, set_aside_damaged_export
 from stepwell.records.retention import check_can_go_on
@@ -161,7 +162,9 @@ def _default_folder(staged: Staged, fork: ForkPoint | None, observer: Observer) 
     numbers = sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
     for journal in (Journal(runs / f"{name}-{number}") for number in numbers):
         try:
-            if not journal.is_a_run() or ((end := journal.ending()) and end.state == "completed"):
+            if not journal.is_a_run() or (
+                (end := journal.ending()) and (end.state == "completed" or had_no_signal(end))
+            ):
                 continue
             repair_if_idle(journal, find_model, observer.warn)
             last_start(journal)

@@ -13,7 +13,7 @@ from stepwell.tasks.reconcile import reconcile
 from stepwell.tasks.reference import reference_logprobs
 from stepwell.tasks.rollout import rollout
 from stepwell.tasks.run import Run
-from stepwell.tasks.score import score
+from stepwell.tasks.score import join_scored, score
 from stepwell.tasks.seal import refill, seal
 from stepwell.tasks.sync import sync_weights
 from stepwell.tasks.train import train
@@ -44,7 +44,7 @@ def _collect(run: Run, n: int, version: Version) -> KVBatchMeta:
     for _ in range(1, run.recipe.grpo.dynamic_sampling_max_gen_batches):
         if is_short_of_groups(run, drawn):
             more = score(run, rollout(run, n, version, first_group=len(set(drawn.tags["group"]))))
-            drawn = KVBatchMeta.concat([drawn, more])
+            drawn = join_scored([drawn, more])
     batch = advantages(run, drawn)
     if run.recipe.loss_fn.reference_policy_kl_penalty:
         batch = reference_logprobs(run, batch)

@@ -40,6 +40,7 @@ OPERATIONAL = (
     "grpo.stop_at_validation_",
     "env.num_workers",
     "env.timeout_s",
+    "env.try_rewards",
     "policy.generation.colocated.",
     "policy.generation.weight_sync",
     "policy.activation_checkpointing",

@@ -22,10 +22,11 @@ from stepwell.startup import collect_garbage_less_often
 
 if TYPE_CHECKING:
     from stepwell.environments.prompts import Prompter
+    from stepwell.workers.reward_trials import Depth
 
 
 def preflight(
-    recipe: Recipe, inputs: Inputs, data: Path, *, try_rewards: bool = False, owns_process: bool = False
+    recipe: Recipe, inputs: Inputs, data: Path, *, try_rewards: "Depth | None" = None, owns_process: bool = False
 ) -> dict[str, Any]:
     """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores."""
     rewards, world = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}, World(recipe.env)
@@ -50,7 +51,7 @@ def preflight(
         )
     found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
     if try_rewards:
-        found["reward_scores"] = reward_trials.try_rewards(recipe, prompter, inputs.data["train"], data)
+        found |= reward_trials.try_rewards(recipe, rewards, prompter, inputs.data["train"], data, try_rewards)
     return found
 
 

@@ -39,8 +39,9 @@ class ScorerWorker(Worker):
             scores: dict[str, Any] = self._graders[dataset].score([completions[i] for i in places])
             scores["accuracy"] = scores[f"rewards/{self._envs[dataset].reward_names[0]}"]
             for name, values in scores.items():
+                column = tags.setdefault(name, [None] * len(batch))  # what a reward logs has no name beforehand
                 for place, value in zip(places, values, strict=True):
-                    tags[name][place] = value
+                    column[place] = value
         return batch.with_tags(tags)
 
     def _completion(self, sample: dict[str, Any], finish_reason: str, split: Split) -> Completion:
