@@ -25,7 +25,7 @@ _MOST_ROWS = 64
 """While some function has given no score."""
 _PATIENCE_S = 10
 """After this, no further row or form of reply is begun."""
-_QUICK_TIMEOUT_S = 3
+_QUICK_TIMEOUT_S = 2
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def test_a_sweep_outlasts_a_failed_run_goes_on_and_ranks_its_runs(project, prefe
     project.write("other.py", "def score(completion): return undefined")
     words = ["sweep", "recipe.yaml", "env.rewards=[other.py:score],[rewards.py:score]", "grpo.max_num_steps=1"]
     assert "1 of 2 runs did not finish" in project.cli(*words, expect=1)
-    project.write("other.py", "def score(completion): return -1")
+    project.write("other.py", "def score(completion_ids): return -1 - completion_ids[0]")
     output = project.cli(*words)
 
     rows = [line.split()[:2] for line in output.partition("\nrank ")[2].splitlines()[1:3]]

@@ -8,10 +8,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from stepwell.configs.loader import load_recipe
-from stepwell.errors import BadInput
+from stepwell.errors import BadInput, RunFailed
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
-from tests.inprocess import Fault, train
+from tests.inprocess import Fault, Runtime, train
 from tests.project import final_state
 
 pytestmark = pytest.mark.usefixtures("prefect")
@@ -80,7 +80,8 @@ def test_dynamic_sampling_draws_on_until_the_batch_is_full_and_says_when_it_give
         "grpo={use_dynamic_sampling: true, dynamic_sampling_max_gen_batches: 2, max_num_steps: 10}",
         "policy.generation={max_new_tokens: 1, top_k: 1}",
     )
-    runtime = train(recipe, project.folder / "flat")
+    with pytest.raises(RunFailed, match="no step had any signal"):
+        train(recipe, project.folder / "flat", runtime=(runtime := Runtime(())))
     assert runtime.count("scorer.write_batch") == 10 and runtime.run.journal.cursor_after(10) == 40
     assert [
         text for text in ("only 0 groups", "no group has had", "been cut off") if text not in str(runtime.warnings)

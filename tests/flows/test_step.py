@@ -12,13 +12,14 @@ from prefect.task_engine import SyncTaskRunEngine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.errors import BadInput
+from stepwell.errors import BadInput, RunFailed
 from stepwell.flows import loop
+from stepwell.flows.claim import claim_folder
 from stepwell.records import views
 from stepwell.records.team import Team
 from stepwell.tasks.run import Run
 from stepwell.workers.tensors import fingerprint
-from tests.inprocess import Fault, train
+from tests.inprocess import Fault, Runtime, train
 from tests.project import mlflow_of, wait_until
 from tests.tiny import save_tiny_model
 
@@ -123,10 +124,21 @@ def test_a_dataset_smaller_than_a_batch_repeats_its_prompt_as_separate_groups(pr
     assert samples[0]["completion_ids"] != samples[3]["completion_ids"]
 
 
-@pytest.mark.parametrize("value", ["0.3", "None"])
-def test_with_no_signal_the_version_advances_and_the_weights_stay(project, value):
+@pytest.mark.parametrize(("value", "remedy"), [("0.3", "partial credit"), ("None", "on_none: skip")])
+def test_with_no_signal_the_weights_stay_and_the_run_fails_unregistered(project, prefect, monkeypatch, value, remedy):
     project.write("rewards.py", f"def score(completion): return {value}")
-    runtime = train(project.recipe("grpo.max_num_steps=2"), project.run_dir)
+    recipe, runtime = project.recipe("grpo.max_num_steps=2", "name=flat"), Runtime(())
+    monkeypatch.setenv("STEPWELL_RUNS_DIR", str(project.folder))
+    with pytest.raises(RunFailed, match=f"(?s)no step had any signal.*{remedy}"):
+        train(recipe, None, runtime=runtime)
+    project.journal = runtime.run.journal
+    status, (client, run_id) = project.status(), mlflow_of(project.journal)
+    assert (status["state"], client.get_run(run_id).info.status) == ("failed", "FAILED")
+    assert prefect.read_flow_run(status["prefect"]["flow_run_id"]).state.is_failed()
+    assert not client.search_model_versions(f"run_id = '{run_id}'")
+    assert any("on_none: skip" in text for text in runtime.warnings) == (value == "None")
+    with claim_folder(recipe, None, runtime) as again:
+        assert again.journal.folder.name == "flat-2", "mended rewards get a new run"
     first, second = project.journal.commits
     assert first.fingerprint == second.fingerprint
     assert (
@@ -136,6 +148,21 @@ def test_with_no_signal_the_version_advances_and_the_weights_stay(project, value
     ) == (0, 0, 1)
     assert "train/approx_entropy" not in second.metrics
     assert runtime.count("trainer.publish") == 1
+
+
+def test_what_rewards_log_is_a_metric_and_no_part_of_the_batch(project):
+    code = "def score(completion_ids, log_metric):\n    {}\n    return sum(completion_ids) % 11"
+    journals = []
+    for name, line in (
+        ("silent", "pass"),
+        ("logs", "if sum(completion_ids) % 2: log_metric('size', len(completion_ids))"),
+    ):
+        project.write("rewards.py", code.format(line))
+        journals.append(train(project.recipe(*ONE, "env.num_workers=2"), project.folder / name).run.journal)
+    silent, logs = journals
+    sizes = [len(ids) for sample in views.rollouts(logs, 1) if sum(ids := sample["completion_ids"]) % 2]
+    assert logs.metrics_of(1)["train/rewards/score.size"] == pytest.approx(sum(sizes) / len(sizes))
+    assert logs.commits[1].batch_digest == silent.commits[1].batch_digest
 
 
 def test_an_over_long_prompt_is_found_before_step_1(project):

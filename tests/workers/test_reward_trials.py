@@ -1,0 +1,133 @@
+"""What `check` and `train` find out about the rewards before a run."""
+
+import json
+from argparse import Namespace
+
+import pytest
+
+from stepwell.cli.check import check
+from stepwell.errors import BadInput
+from stepwell.flows.inputs import Staged, stage_inputs
+from stepwell.tasks.observer import Observer
+from stepwell.workers import reward_trials
+from stepwell.workers.preflight import preflight
+from tests.inprocess import GraderHere
+
+TWO_TASKS = """
+def sums(completion, answer, task): return float(completion == answer) if task == "sums" else None
+def words(completion, answer, task): return float(completion == answer) if task == "words" else None
+"""
+
+
+class TrialGraderHere(GraderHere):
+    def __init__(self, env, extra, is_trial):
+        super().__init__(env, extra)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def project(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    return project
+
+
+@pytest.fixture
+def trial(project, monkeypatch):
+    monkeypatch.setattr(reward_trials, "Grader", TrialGraderHere)
+
+    def trial(*overrides, depth="full"):
+        with stage_inputs(project.recipe(*overrides), Observer()) as staged:
+            return preflight(staged.recipe, staged.inputs, staged.data, try_rewards=depth)
+
+    return trial
+
+
+def scores(found):
+    return [(each["true_answer"], each["wrong_answer"]) for each in found["reward_scores"]]
+
+
+@pytest.mark.parametrize("tasks", [["sums", "words"] * 50, ["sums"] * 90 + ["words"] * 10])
+def test_two_tasks_are_refused_until_each_function_skips_the_other_s_rows(project, trial, tasks):
+    project.write("rewards.py", TWO_TASKS)
+    project.write_rows("train.jsonl", [{"question": "Q", "answer": i, "task": task} for i, task in enumerate(tasks)])
+    both = "env.rewards=[rewards.py:sums, rewards.py:words]"
+    for depth in ("quick", "full"):
+        with pytest.raises(BadInput, match=r"no reply could be scored.*sums and .*words returned None.*on_none: skip"):
+            trial(both, depth=depth)
+    assert trial(both, "env.try_rewards=false")["reward_scores"] == []
+    found = trial(both, "env.rewards.0.on_none=skip", "env.rewards.1.on_none=skip")
+    assert (scores(found), found["warnings"]) == ([(1, 0), (1, 0)], [])
+
+
+def test_rows_that_are_unscorable_among_others_get_a_warning(project, trial):
+    project.write("rewards.py", TWO_TASKS)
+    rows = [{"question": "Q", "answer": 1, "task": task} for task in ("sums", "words", "sums")]
+    project.write_rows("train.jsonl", rows)
+    (warning,) = trial("env.rewards=[rewards.py:sums]")["warnings"]
+    assert "on 1 of 3 tried rows" in warning and "line 2" in warning and "on_none: skip" in warning
+
+
+def test_a_reward_that_raises_stops_check_and_is_left_to_the_retries_of_train(project, trial):
+    project.write("broken")
+    assert trial(depth="quick")["warnings"] == []
+    with pytest.raises(BadInput, match="the grader is broken"):
+        trial()
+
+
+@pytest.mark.parametrize(
+    ("row", "body"),
+    [
+        ({"answer": {"name": "Zoë", "ok": True, "n": [0, None]}}, "json.loads(completion) == answer"),
+        ({"answer": ["a", "b"]}, "completion in answer"),
+        ({"answer": "3.14159"}, "abs(float(completion) - float(answer)) < 1e-3"),
+        ({"answer": 0}, "completion == f'#### {answer}'"),
+        ({"answer": 7}, "completion == f'\\\\boxed{{{answer}}}' if 'boxed' in completion else None"),
+        ({"answer": 2, "choices": ["x", "y", "z"]}, "completion == 'ABC'[int(answer)]"),
+    ],
+)
+def test_the_true_answer_is_tried_as_a_model_would_write_it(project, trial, row, body):
+    project.write("rewards.py", f"import json\ndef score(completion, answer): return {body}")
+    project.write_rows("train.jsonl", [{"question": "Q"} | row])
+    found = trial()
+    assert (scores(found), found["warnings"]) == ([(1, 0)], [])
+
+
+@pytest.mark.parametrize(
+    ("body", "is_ready"),
+    [("completion == answer", True), ("0", False), ("completion != answer and 2 * len(completion)", False)],
+)
+def test_check_is_not_ready_if_the_true_answer_scores_no_more_than_a_wrong_one(
+    project, trial, monkeypatch, capsys, body, is_ready
+):
+    project.write(
+        "rewards.py", f"def score(completion, answer): return {body}\ndef brief(completion): return -len(completion)"
+    )
+    overrides = ["env.rewards=[rewards.py:score, rewards.py:brief]"]
+    monkeypatch.setattr(Staged, "preflight", lambda self, try_rewards: trial(*overrides, depth=try_rewards))
+    check(Namespace(recipe="recipe.yaml", overrides=overrides, json=False))
+    output = capsys.readouterr().out
+    assert ("Ready to train" in output, "scores no more than a wrong one" in output) == (is_ready, not is_ready)
+
+
+def test_a_mixture_needs_env_rewards_only_for_a_dataset_without_its_own(project, trial):
+    mixture = [{"name": name, "train": "train.jsonl", "rewards": [name]} for name in ("exact_match", "ages")]
+    data = f"data={json.dumps({'train': None, 'validation': None, 'mixture': mixture})}"
+    assert scores(trial("env.rewards=[]", data)) == [(1, 0), (1, 0)]
+    with pytest.raises(BadInput, match=r"env\.rewards is not set.*the dataset ages"):
+        trial("env.rewards=[]", data, "data.mixture.1.rewards=[]")
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def score(completion):\n    while True: print('again')", r"rewards\.py:score printed more than .* line 1"),
+        ("while True: print('x' * 10**6, end='')", r"rewards\.py printed more than .* while it was loaded"),
+    ],
+    ids=["call", "import"],
+)
+def test_code_that_prints_in_a_loop_is_stopped(project, code, message):
+    project.write("rewards.py", code)
+    with pytest.raises(BadInput, match=message):
+        check(Namespace(recipe="recipe.yaml", overrides=[], json=False))
