@@ -26,6 +26,8 @@ _MOST_ROWS = 64
 _PATIENCE_S = 10
 """After this, no further row or form of reply is begun."""
 _QUICK_TIMEOUT_S = 2
+_TOKENISED = 2**16
+"""Characters of a reply. An answer may hold megabytes of test cases, which would take gigabytes to tokenise."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,11 @@ class _Trial:
         graders = [f"rewards/{name}" for name, function in rewards.functions.items() if function.grades_the_answer]
         self._graders = [tag for tag in graders if self._tags[tag].weight >= 0]
         self._rows: list[list[_Attempt]] = []
+        self._deadline = time.monotonic() + _PATIENCE_S
 
     def run(self, samples: Iterator[Completion], extra: dict[str, Any]) -> None:
         limit_s = min(self._env.timeout_s, _QUICK_TIMEOUT_S) if self._is_quick else self._env.timeout_s
         with closing(Grader(self._env.model_copy(update={"timeout_s": limit_s}), extra, is_trial=True)) as grader:
-            self._deadline = time.monotonic() + _PATIENCE_S
             for sample in samples:
                 self._rows.append(self._try_row(grader, sample))
                 if self._has_seen_enough():
@@ -104,14 +106,15 @@ class _Trial:
             shown = next((attempt for attempt in best if attempt.is_scored(tag)), best[0])
             (right, wrong), which = shown.scores[tag], {"dataset": dataset, "reward": tag.removeprefix("rewards/")}
             scores.append(which | {"true_answer": right, "wrong_answer": wrong})
-            trials.append(which | {"line": shown.right.row.line, "reply": shown.right.text})
+            trials.append(which | {"line": shown.right.row.line, "reply": shown.right.text[:1000]})
         return {"reward_scores": scores, "reward_trials": trials, "warnings": list(self._warnings(best))}
 
     def _try_row(self, grader: Grader, sample: Completion) -> list[_Attempt]:
         """In one form of reply after another, until the rewards take one as they should."""
         attempts: list[_Attempt] = []
         for texts in reply_pairs(sample):
-            replies = [replace(sample, text=text, ids=self._prompter.encode([text])[0]) for text in texts]
+            encoded = self._prompter.encode([text[:_TOKENISED] for text in texts])
+            replies = [replace(sample, text=text, ids=ids) for text, ids in zip(texts, encoded, strict=True)]
             try:
                 attempts.append(attempt := _Attempt(replies[0], grader.score(replies)))
             except (RewardRaised, RunFailed):
