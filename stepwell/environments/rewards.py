@@ -131,8 +131,8 @@ class RewardFunction:
     ) -> None:
         self._label = label = reward.function
         self._runner, self._limit_s, self._format = runner, limit_s, reward.completion_format
-        self._function, self._fixed = with_args(reward, found)
-        parameters = inspect.signature(self._function).parameters.values()
+        self.function, self._fixed = with_args(reward, found)
+        parameters = inspect.signature(self.function).parameters.values()
         if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]:
             raise BadInput(f"reward {label}: arguments are filled by name. Remove the / after {positional[-1]}.")
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -143,7 +143,7 @@ class RewardFunction:
             self._fixed.setdefault("extra", extra)
         if "trainer_state" in required:
             self._fixed.setdefault("trainer_state", _NoTrainerState())
-        required += self._function.needs if isinstance(self._function, BuiltIn) else []
+        required += self.function.needs if isinstance(self.function, BuiltIn) else []
         self._names = set(named)
         self._required = [name for name in required if name not in (*self._fixed, *LOGGERS)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -212,7 +212,7 @@ class RewardFunction:
             arguments = self._arguments(call)
             report(Began([list(part)], self._limit_s))
             try:
-                result = self._function(**arguments)
+                result = self.function(**arguments)
             except (Exception, SystemExit) as error:
                 raise self._raised(error, call) from None
             if inspect.isawaitable(result):
@@ -269,8 +269,9 @@ class RewardFunction:
         scores = {}
         for (i, sample), each in zip(call.samples.items(), results, strict=True):
             scores[i] = self._as_score(each, sample)
-            for name in sorted(each.keys() - {"score"}, key=str) if isinstance(each, dict) else ():
-                call.log.log_if_a_number(name, each[name])
+            if isinstance(each, dict):
+                for name in sorted(each.keys() - {"score"}, key=str):
+                    call.log.log_if_a_number(name, each[name])
         metrics = call.log.means()
         for i, score in scores.items():
             report(Scored(i, score, timed_out, metrics))
@@ -336,6 +337,11 @@ class Rewards:
     def check(self, row: Row, source: str) -> None:
         for function in self.functions.values():
             function.check(Completion(row, source))
+
+    @property
+    def built_in(self) -> list[BuiltIn]:
+        functions = (each.function for each in self.functions.values())
+        return [function for function in functions if isinstance(function, BuiltIn)]
 
     def score(self, samples: Sequence[Completion]) -> dict[str, list[float | None]]:
         """In this process, where only a coroutine can be stopped at `env.timeout_s`. `Grader` stops any call."""

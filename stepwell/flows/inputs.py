@@ -37,13 +37,17 @@ class Staged:
     data: Path
     """A temporary copy of the rows."""
 
-    def preflight(self, *, try_rewards: Literal["quick", "full"] | None = None) -> dict[str, Any]:
+    def preflight(
+        self, *, try_rewards: Literal["quick", "full"] | None = None, has_begun: bool = False
+    ) -> dict[str, Any]:
         """The checks that need the tokenizer or the user's code, in a process of their own."""
         request = {
             "recipe": self.recipe.model_dump(mode="json"),
             "inputs": self.inputs.model_dump(mode="json"),
+            "data": str(self.data),
+            "options": {"try_rewards": try_rewards, "has_begun": has_begun},
         }
-        report = self._run_preflight(request | {"data": str(self.data), "try_rewards": try_rewards})
+        report = self._run_preflight(request)
         if "error" in report:
             raise BadInput(report["error"])
         return report

@@ -42,7 +42,7 @@ def open_run(claim: Claim, audience: Audience) -> Iterator[Run]:
     with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
         check_tracking(recipe, audience)
         audience.stage("Checking prompts and rewards")
-        claim.staged.preflight(try_rewards=None if journal.starts.numbers() else "quick")
+        claim.staged.preflight(try_rewards="quick", has_begun=bool(journal.starts.numbers()))
         claim.begin(audience)
         stack.enter_context(_recording_the_end(journal))
         write_roster(journal, [])

@@ -44,7 +44,7 @@ def merge_adapter(adapter: Path, base: Path, folder: Path) -> None:
     if (rows := _embedding_rows(model, stored)) != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)
     head = model.get_output_embeddings()
-    adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu", strict_adapter_check="error")
+    adapted = _with_adapter(model, adapter, config)
     is_same_class = type(model) is type(build_skeleton(base))
     keep_start_adapter(_plain_matrices(model, config, stored) if is_same_class else {}, config, folder)
     head.weight = nn.Parameter(head.weight.clone())  # what is merged into one of a tied pair must not reach the other
@@ -56,6 +56,17 @@ def merge_adapter(adapter: Path, base: Path, folder: Path) -> None:
         _link_files(adapter, base, Path(scratch), {"vocab_size": rows, "tie_word_embeddings": is_tied})
         tensors = unique_tensors(model)
         write_model(tensors, tensors.__getitem__, True, Path(scratch), folder, torch.float32, auto)
+
+
+def _with_adapter(model: Any, adapter: Path, config: PeftConfig) -> PeftModel:
+    """peft only warns of weights that don't fit, and when told to refuse them it refuses its own spare copies too."""
+    adapted = PeftModel(model, config, ADAPTER)
+    found = adapted.load_adapter(str(adapter), ADAPTER, torch_device="cpu", strict_adapter_check="ignore")
+    if unexpected := [key for key in found.unexpected_keys if not key.endswith(".modules_to_save.weight")]:
+        raise ValueError(f"the model has no place for {unexpected[0]}.")
+    if found.missing_keys:
+        raise ValueError(f"the adapter lacks {found.missing_keys[0]}.")
+    return adapted
 
 
 def _embedding_rows(model: Any, stored: dict[str, Tensor]) -> int:

@@ -27,7 +27,7 @@ def resolve_model(policy: Policy, pinned: ModelInfo | None, registry: Registry, 
         check_unchanged(pinned)
         return pinned
     model = _locate(policy.model_name, policy.revision, pinned, registry)
-    return _merged(model, registry, cache) if _is_adapter(Path(model.folder)) else model
+    return _merged(model, registry, cache) if _is_adapter(Path(model.folder)) and not pinned else model
 
 
 def _merged(adapter: ModelInfo, registry: Registry, cache: Path) -> ModelInfo:

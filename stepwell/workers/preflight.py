@@ -26,9 +26,18 @@ if TYPE_CHECKING:
 
 
 def preflight(
-    recipe: Recipe, inputs: Inputs, data: Path, *, try_rewards: "Depth | None" = None, owns_process: bool = False
+    recipe: Recipe,
+    inputs: Inputs,
+    data: Path,
+    *,
+    try_rewards: "Depth | None" = None,
+    has_begun: bool = False,
+    owns_process: bool = False,
 ) -> dict[str, Any]:
-    """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores."""
+    """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores.
+
+    A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
+    """
     rewards, world = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}, World(recipe.env)
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
@@ -50,6 +59,9 @@ def preflight(
             f"its reply. Set policy.max_total_sequence_length={positions}."
         )
     found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
+    if has_begun:
+        return found
+    checks.answers(inputs, data)
     if try_rewards:
         found |= reward_trials.try_rewards(recipe, rewards, prompter, inputs.data["train"], data, try_rewards)
     return found
@@ -115,9 +127,7 @@ def _main() -> None:
         os.dup2(2, 1)  # the user's code may print
         recipe, inputs = Recipe.model_validate(request["recipe"]), Inputs.model_validate(request["inputs"])
         try:
-            found = preflight(
-                recipe, inputs, Path(request["data"]), try_rewards=request["try_rewards"], owns_process=True
-            )
+            found = preflight(recipe, inputs, Path(request["data"]), **request["options"], owns_process=True)
             json.dump(found, answer)
         except BadInput as error:
             json.dump({"error": str(error)}, answer)

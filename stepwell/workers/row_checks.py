@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import quantiles
 from typing import Any
@@ -49,6 +49,18 @@ class RowChecks:
                 )
         cuts = quantiles(sampled * 2, n=100, method="inclusive")
         return {"min": min(sampled), **{f"p{n}": round(cuts[n - 1]) for n in (50, 90, 99)}, "max": longest}
+
+    def answers(self, inputs: Inputs, data: Path) -> None:
+        """Refuses a row that a built-in reward can't grade right."""
+        graders = {name: rewards.built_in for name, rewards in self._rewards.items()}
+        if self._recipe.env.environment or not any(graders.values()):  # an environment may write another prompt
+            return
+        for split, info in inputs.data.items():
+            for row in Dataset(data, split):
+                for grader in graders[row.dataset]:
+                    grader.check_row(row, info.source_of(row), self._system_prompts[row.dataset])
+        for grader in chain(*graders.values()):
+            grader.check_rows_together()
 
     def examples(self, info: DatasetInfo, data: Path) -> list[dict[str, Any]]:
         rows = islice(Dataset(data, "train"), NUM_EXAMPLES)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -17,6 +18,7 @@ from stepwell.dataplane.capacity import node_capacity
 from stepwell.errors import BadInput
 from stepwell.flows.inputs import find_model
 from stepwell.records.tracking.artifacts import local_path
+from stepwell.workers.hub import fetch_snapshot
 from stepwell.workers.model_source import check_unchanged, model_folder, resolve_model
 from tests.hub import NAME, UNKNOWN_COMMIT, client_process, in_client, load, serving
 from tests.inprocess import train
@@ -334,6 +336,19 @@ def test_a_fetched_model_trains_and_is_exported_with_its_templates(hub, repo, ou
     registered = find_model(project.recipe(f"policy.model_name=models:/{version.name}/{version.version}"))
     for folder in (registered.folder, local_path(version.source) / "components/tokenizer"):
         assert AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATES
+
+
+@pytest.mark.parametrize("quirks", [[], ["sends bare errors"]])
+def test_an_adapter_is_fetched_and_then_does_offline(hub, tmp_path, tiny_model, ours, quirks):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), LoraConfig(task_type="CAUSAL_LM"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    hub.push(tmp_path / "adapter")
+    hub.quirks.update(quirks)
+    folder = ours.run(fetch_snapshot, NAME, None)
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        assert (folder / name).read_bytes() == (tmp_path / "adapter" / name).read_bytes()
+    ours.settings["HF_HUB_OFFLINE"] = True
+    assert ours.run(fetch_snapshot, NAME, None) == folder
 
 
 def test_the_store_has_room_for_pickled_weights(repo, project):

@@ -37,9 +37,9 @@ def project(project, monkeypatch):
 def trial(project, monkeypatch):
     monkeypatch.setattr(reward_trials, "Grader", TrialGraderHere)
 
-    def trial(*overrides, depth="full"):
+    def trial(*overrides, depth="full", has_begun=False):
         with stage_inputs(project.recipe(*overrides), Observer()) as staged:
-            return preflight(staged.recipe, staged.inputs, staged.data, try_rewards=depth)
+            return preflight(staged.recipe, staged.inputs, staged.data, try_rewards=depth, has_begun=has_begun)
 
     return trial
 
@@ -131,3 +131,19 @@ def test_code_that_prints_in_a_loop_is_stopped(project, code, message):
     project.write("rewards.py", code)
     with pytest.raises(BadInput, match=message):
         check(Namespace(recipe="recipe.yaml", overrides=[], json=False))
+
+
+def test_every_row_is_put_to_the_built_in_rewards_unless_the_run_has_begun(project, trial):
+    rows = [{"question": "Which?", "choices": ["ab", "cd"], "answer": 1}] * 3
+    project.write_rows("train.jsonl", rows)
+    settings = "env.rewards=[multiple_choice]", "data.validation=null"
+    with pytest.raises(BadInput, match=r"train.jsonl, line 1: the prompt lacks the choices.*prompt_template"):
+        trial(*settings, depth="quick")
+    trial(*settings, has_begun=True)
+    found = trial(*settings, 'data.prompt_template="{prompt}\\n{choices}"')
+    assert "A. ab\nB. cd" in found["examples"][0]["prompt"]
+    assert (scores(found), found["warnings"]) == ([(1, 0)], [])
+
+    project.write_rows("train.jsonl", [{"question": "Q", "answer": answer} for answer in ["2,5", *"123", "1,234"]])
+    with pytest.raises(BadInput, match=r"line 5: the answer '1,234' is ambiguous"):
+        trial("env.rewards=[exact_match]")
