@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import mlflow
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from stepwell.errors import BadInput
@@ -27,6 +28,7 @@ from stepwell.workers.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
 from tests.mlflows import unavailable
 from tests.project import free_port, mlflow_of, mlflow_steps, wait_until
+from tests.workers.trainers.starts import save_multimodal
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -53,6 +55,17 @@ def test_the_final_model_is_registered_and_loads_through_mlflow(project, name, p
         assert fingerprint(pipeline.model.named_parameters(), Team()) == project.journal.commits[step].fingerprint
     (reply,) = mlflow.pyfunc.load_model(f"models:/{name}/2", model_config={"max_new_tokens": 3}).predict(["Hello"])
     assert reply.startswith("Hello")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_multimodal_start_is_registered_in_bfloat16_and_generates(project, name, point_mlflow_at, family):
+    start = save_multimodal(project.folder / "start", family)
+    settings = f"policy.model_name={start}", "checkpointing.export_dtype=bfloat16", "data.validation=null"
+    train(project.recipe("grpo.max_num_steps=1", f"name={name}", *settings), project.run_dir)
+    point_mlflow_at(project.journal)
+    pipeline = mlflow.transformers.load_model(f"models:/{name}/1")
+    assert pipeline.model.dtype == torch.bfloat16
+    assert pipeline("Hello", max_new_tokens=2)[0]["generated_text"].startswith("Hello")
 
 
 def test_a_run_has_traces_system_metrics_a_picture_and_a_link_to_prefect(project, point_mlflow_at):
