@@ -3,11 +3,15 @@
 import json
 import textwrap
 from argparse import Namespace
+from os.path import commonpath, relpath
 from typing import Any
 
 from stepwell.cli.noise import library_noise_captured
 from stepwell.cli.text import one_line, printable, table
 from stepwell.configs.loader import load_recipe
+
+_SHOWN = 5000
+"""Characters, at each end of a long prompt."""
 
 
 def check(args: Namespace) -> None:
@@ -29,11 +33,15 @@ def check(args: Namespace) -> None:
     for split, info in data.items():
         parts = [(part.rows, part.source) for part in info.parts] or [(info.rows, info.source)]
         print(f"{split.capitalize():<12}{', '.join(f'{rows:,} rows from {source}' for rows, source in parts)}")
+    if len(files := found["train_files"]) > 1:
+        print(f"Files       {one_line(', '.join(relpath(file, commonpath(files)) for file in files), 300)}")
     lengths = ", ".join(f"{name} {tokens}" for name, tokens in found["prompt_lengths"].items())
     print(f"Prompts     {lengths} tokens; none is too long for {recipe.policy.max_total_sequence_length}")
     steps = last_by_epochs(recipe, staged.inputs)
     print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
-    print(f"\nThe first prompt:\n{textwrap.indent(printable(example['prompt']).rstrip(), '  ')}")
+    if len(prompt := example["prompt"]) > 2 * _SHOWN:
+        prompt = f"{prompt[:_SHOWN]}\n[{len(prompt) - 2 * _SHOWN:,} more characters]\n{prompt[-_SHOWN:]}"
+    print(f"\nThe first prompt:\n{textwrap.indent(printable(prompt).rstrip(), '  ')}")
     if example["answer"] is not None:
         print(f"Its answer:\n  {one_line(as_text(example['answer']))}")
     if found["reward_scores"]:

@@ -24,9 +24,9 @@ class Rows(Section):
     answer_key: str | None = None
     """The column with the answer; null finds it by its usual names."""
     prompt_template: str | None = None
-    """Text in which `{prompt}` and each `{column}` are filled in, to make the prompt; `{choices}` is lettered."""
+    """The prompt, as text in which `{prompt}` and each `{column}` are filled in; `{column:lettered}` lists choices."""
     continue_final_message: bool | None = None
-    """Whether the model continues a prompt's final assistant message; null does so if the answer has its own column."""
+    """Whether the model continues a prompt's final assistant message; null tells from the rows."""
     system_prompt: str | None = None
     """A system message for every prompt that has none of its own."""
 

@@ -9,7 +9,9 @@ from typing import Any
 
 _MAX_PYTHON_TOKENS = 200_000
 """Python's parser takes about a kilobyte for each."""
-_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|array\(|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL)
+_TOKEN = re.compile(
+    r"""[ub]?'(?:[^'\\]++|\\.)*+'|[ub]?"(?:[^"\\]++|\\.)*+"|array\(|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL
+)
 
 
 class TypedNumber(float):
@@ -55,8 +57,9 @@ def _without_numpy(cell: str) -> str:
 
 def lettered(choices: Any) -> str:
     """One line for each, as "A. text". Text that holds no list is taken to be written out already."""
-    if isinstance(choices, str) and re.fullmatch(r"""\s*(\[\s*["'{\d-].*\]|\{\s*["'].*\})\s*""", choices, re.DOTALL):
-        choices = parsed(choices)
+    if isinstance(choices, str) and re.fullmatch(r"""\s*(\[\s*u?["'{\d-].*\]|\{\s*["'].*\})\s*""", choices, re.DOTALL):
+        with suppress(BadRow):
+            choices = parsed(choices)
     if isinstance(choices, dict):
         by_name = [choices[key] for key in sorted(choices) if choices[key] is not None]
         is_lettered = all(re.fullmatch("[A-Za-z]", str(key)) for key in choices)
@@ -64,7 +67,7 @@ def lettered(choices: Any) -> str:
     if not isinstance(choices, list | tuple):
         return as_text(choices)
     if len(choices) > len(ascii_uppercase):
-        raise BadRow(f"has {len(choices)} choices, too many to letter. Write :json after their name in the template.")
+        raise BadRow(f"has {len(choices)} choices, too many to letter. Leave :lettered out of the template.")
     texts = [as_text(each.get("text", each) if isinstance(each, dict) else each) for each in choices]
     own = [re.match(rf"\(?{letter}(\)\s*|[.:]\s+)", text) for letter, text in zip(ascii_uppercase, texts, strict=False)]
     if len(texts) > 1 and all(own):

@@ -4,9 +4,10 @@ import json
 import os
 import tempfile
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
@@ -15,11 +16,13 @@ from pydantic import BaseModel
 
 from stepwell.configs import inputs
 from stepwell.configs.encodings import MAX_ROW, too_large
+from stepwell.environments.readers import Records
 from stepwell.environments.rows import MAX_DEPTH, BadRow, Row, RowShape, column_names, too_deep
 from stepwell.environments.sources import Split, held_out_source, read_source
 from stepwell.errors import BadInput
 
 _JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str, check_circular=False)
+_ROWS_AHEAD = 19
 
 _Checked = tuple[bytes, bytes, list[Any]]
 """A row's line in the copy, the part of it that the digest covers, and that part's values."""
@@ -117,14 +120,29 @@ class _Copy:
         return DatasetInfo(source=sources, rows=self.rows, digest=self._digest.hexdigest(), parts=parts)
 
 
+class _LookAhead:
+    def __init__(self, records: Records) -> None:
+        self._records, self._waiting = iter(records), deque[tuple[int, dict[str, Any]]]()
+
+    def __iter__(self) -> Records:
+        for record in self._records:
+            yield record
+            while self._waiting:
+                yield self._waiting.popleft()
+
+    def peek(self) -> list[dict[str, Any]]:
+        self._waiting.extend(islice(self._records, _ROWS_AHEAD - len(self._waiting)))
+        return [columns for _, columns in self._waiting]
+
+
 def _check(source: str, split: Split, dataset: inputs.Dataset, section: str) -> Iterator[_Checked]:
     name, found = [dataset.name] if dataset.name else [], False
     for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
         ending = _ending("" if file == source else file, dataset.name)
-        shape = None
-        for line, columns in records:
+        shape, rows = None, _LookAhead(records)
+        for line, columns in rows:
             try:
-                shape = shape or RowShape(dataset, section, columns)
+                shape = shape or RowShape(dataset, section, columns, rows.peek)
                 values = [*shape.read(columns), *name]
                 content = _JSON.encode(values).encode()
             except BadRow as error:

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from stepwell.configs.env import Reward
 from stepwell.configs.secrets import is_masked
+from stepwell.environments import user_files
 from stepwell.environments.built_in.base import BuiltIn
-from stepwell.environments.user_files import run_file
 from stepwell.errors import BadInput
 
 BUILT_IN_REWARDS = {
@@ -97,9 +97,16 @@ def _refuse_unknown(reward: Reward, known: list[str]) -> None:
 def import_source(source: str, key: str) -> ModuleType:
     """A file or a module that the setting `key` names."""
     try:
-        return run_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return user_files.run_file(source) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         ours = (source, f"{source.replace('.', '/')}.py")
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(ours)]
         where = f", line {lines[-1]}" if lines else ""
-        raise BadInput(f"{key}: can't import {source}{where}: {type(error).__name__}: {error}") from None
+        raise BadInput(f"{key}: can't import {source}{where}: {_why_not(error)}") from None
+
+
+def _why_not(error: BaseException) -> str:
+    if isinstance(error, ImportError) and (error.name or "").startswith(user_files.__name__):
+        return "it has a relative import. Name it by its package, as package.module:NAME."
+    remedy = ". Save it as UTF-8." if isinstance(error, SyntaxError) and "null bytes" in str(error) else ""
+    return f"{type(error).__name__}: {error}{remedy}"

@@ -23,12 +23,14 @@ from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
 _TIMEOUT_S = 5
-_SMALL = Decimal("1e-4")
+_SMALL = Decimal("1e-3")
 _HASHES = re.compile(r"####\s*([^\n]+)")
 _SENTENCE_END = re.compile(r"(?<=\.)(?<!^[A-E]\.)(?<!\.[eg]\.)\s|(?<=!)\s+(?=[A-Z])")
+_STEPS = re.compile(r"(?i)\banswer(?: is)?[:* ]{0,9}\n\s{0,9}1[.)] (?=[ *]*[a-z])")
+"""math-verify would take the number of the first step for the answer."""
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}|\bis\b")
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
-_IN_BRACKETS = re.compile(r"\([\d.,]+\)")
+_IN_BRACKETS = re.compile(r"\((?!\d+,\d+\))[^-]+\)")
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mrz|mai|okt|dez)"
 _DAMAGED = {
     re.compile(r"#[A-Z/0]+[!?A]|#{3,}|NaN|nan|<NA>"): "stands for an error or a missing value",
@@ -84,10 +86,13 @@ def math(completion: str, answer: Any, decimal_mark: DecimalMark = None) -> floa
 
 
 def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None:
-    truth, given = _final_answer(solution) or solution, _final_answer(reply)
+    is_a_number = read_number(solution, decimal_mark) and not solution.endswith("$")
+    truth, given = solution if is_a_number else _final_answer(solution) or solution, _final_answer(reply)
     if truth and truth in (given, reply):
         return 1.0
-    true_number, number = read_number(truth, decimal_mark), read_number(given or "")
+    true_number = read_number(truth, decimal_mark)
+    has_comma = decimal_mark == "," or (true_number and true_number.marks == ",")
+    number = read_number(given or "", None if has_comma else ".")  # or else the reply 2,5 is two numbers
     if given and true_number and number and true_number.unit in ("", "%") and number.unit in ("", "%"):
         if true_number._replace(unit="").is_written_as(re.sub(r"\\?%", "", given), decimal_mark):
             return 1.0
@@ -100,9 +105,11 @@ def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None
         if not golds:
             return None
         if given:
-            guesses = [_parse_answer(text, timeout) for text in _readings(given, number)]
+            may_exclaim = given.endswith("!") and given[:-1].isdecimal() and not enclosed(reply)
+            texts = _readings(given, number) + [given[:-1]] * may_exclaim
+            guesses = [_parse_answer(text, timeout) for text in texts]
         else:
-            guesses = [_parse(latex.delimited(text), timeout) for text in latex.spellings(reply)]
+            guesses = [_parse(latex.delimited(text), timeout) for text in latex.spellings(_STEPS.sub("", reply))]
         return float(any(_are_equal(gold, guess, timeout) for gold, guess in product(golds, guesses)))
     except (TimeoutException, Exception):  # sympy raises all kinds on strange expressions
         return None
@@ -127,8 +134,7 @@ def _final_answer(text: str) -> str | None:
 
 def _readings(text: str, number: Number | None) -> list[str]:
     if number is None:
-        # 5! may be a factorial or an exclamation.
-        return latex.spellings(text) + ([text[:-1]] if text.endswith("!") and text[:-1].isdecimal() else [])
+        return latex.spellings(text)
     value = number.value
     top, bottom = value.as_integer_ratio()
     digits = str(top) if bottom == 1 else f"\\frac{{{top}}}{{{bottom}}}" if abs(value) < _SMALL else f"{value:f}"

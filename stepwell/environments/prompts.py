@@ -15,6 +15,8 @@ from stepwell.errors import BadInput
 
 PIECE = 2**16
 """The most characters to tokenise before it is known that they are needed. Each takes some 250 bytes meanwhile."""
+_LONGEST_EXACT = 32 * PIECE
+"""A longer text that may or may not fit counts as too long."""
 _TOKENS_PER_CUT = 16
 """More than a cut through a text can add to its tokens, or take from them."""
 _MARKUP = re.compile(r"</?(think|answer|tool_call)>|\[/?THINK\]")
@@ -106,7 +108,9 @@ class Prompter:
             tokens, doubt = tokens + len(self.encode([text[start : start + PIECE]])[0]), doubt + _TOKENS_PER_CUT
             if tokens - doubt >= limit:
                 return tokens * len(text) // min(start + PIECE, len(text))
-        return tokens if tokens + doubt < limit else len(self.encode([text])[0])
+        if tokens + doubt < limit:
+            return tokens
+        return len(self.encode([text])[0]) if len(text) <= _LONGEST_EXACT else tokens + doubt
 
     def _messages(self, prompt: str | Messages, system_prompt: str | None) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -20,11 +20,11 @@ from stepwell.environments.built_in import clock
 from stepwell.environments.built_in.base import BuiltIn
 from stepwell.environments.functions import BUILT_IN_REWARDS, VERL_BATCH, import_reward, with_args
 from stepwell.environments.reward_logs import LOGGERS, CallLog, metric_tag
-from stepwell.environments.rows import Row
+from stepwell.environments.rows import ANSWER_KEYS, Row
 from stepwell.errors import BadInput, RewardRaised, RunFailed
 
 _WHOLE_BATCH = ("prompts", "completions")
-_ONE_SAMPLE = {"prompt", "completion", "solution_str", "finish_reason", "turns", "environment_reward"}
+_ONE_SAMPLE = {"prompt", "completion", "solution_str", "model_output", "finish_reason", "turns", "environment_reward"}
 """TRL passes none of these."""
 _NEVER_EMPTY = ("answer", "ground_truth", "ground_truths")
 _EXPECTED = {
@@ -32,6 +32,7 @@ _EXPECTED = {
     "text": re.compile(r"expected string or bytes-like object, got 'list'|'list' object has no attribute"),
 }
 """Python's errors for a function that takes its replies for this format, and got the other."""
+_OTHER_TASK = "If the row is for other rewards, set `on_none: skip` on this one."
 _GRACE_S = 1.0  # for the event loop to cancel a coroutine, before it counts as blocked
 
 
@@ -105,6 +106,7 @@ class Scored(NamedTuple):
     timed_out: bool = False
     metrics: Mapping[str, float] = {}
     """What its call logged."""
+    has_no_answer: bool = False
 
 
 Report = Callable[[Began | Scored], None]
@@ -155,29 +157,36 @@ class RewardFunction:
         code = _source_around(found) if self._takes_all else ""
         self._loggers = [name for name in LOGGERS if name in named or name in code]
         self._metric_names: set[str] = set()
+        self._skips = reward.on_none == "skip"
 
     @property
     def grades_the_answer(self) -> bool:
-        return not {*_NEVER_EMPTY, "solution"}.isdisjoint(self._required)
+        return not {*_NEVER_EMPTY, *ANSWER_KEYS}.isdisjoint(self._required)
 
     def check(self, sample: Completion) -> None:
         """Refuses a row that can't fill the function's arguments."""
         offered = self._offered(sample)
-        for name in self._required:
+        for name in () if self._skips else self._required:
             if name in _NEVER_EMPTY and offered[name] in (None, ""):
                 raise BadInput(
-                    f"{sample.where}: has no answer, which reward {self._label} needs. Add it, or name its "
-                    f"column with data.answer_key (the row has {', '.join(sample.row.columns)})."
+                    f"{sample.where}: has no answer, which reward {self._label} needs. Fill it in, or name its "
+                    f"column with data.answer_key=COLUMN. The row has: {', '.join(sample.row.columns)}. {_OTHER_TASK}"
                 )
             if name not in offered:
+                on_offer = dict.fromkeys(
+                    ["completion", "solution_str", "prompt", *_NEVER_EMPTY[:2], *sample.row.columns]
+                )
                 raise BadInput(
-                    f"{sample.where}: has no column {name!r}, which reward {self._label} asks for. Rename the "
-                    f"argument, or give it a default or a value in `args`. On offer: completion, prompt, answer, "
-                    f"finish_reason, completion_ids, {', '.join(sample.row.columns)}."
+                    f"{sample.where}: has no column {name!r}, which reward {self._label} takes as an argument. "
+                    f"On offer: {', '.join(on_offer)}. {_OTHER_TASK}"
                 )
 
     def run(self, samples: Mapping[int, Completion], report: Report) -> None:
         left = dict(samples)
+        if self._skips and self._label in BUILT_IN_REWARDS and "answer" in self._required:
+            for i in [i for i, sample in samples.items() if sample.row.answer in (None, "")]:
+                report(Scored(i, None, has_no_answer=True))
+                del left[i]
         while left and self._batched is None:
             left = self._find_the_form(left, report)
         if left:
@@ -225,6 +234,10 @@ class RewardFunction:
 
     def _offered(self, sample: Completion) -> dict[str, Any]:
         offered = sample.arguments(self._format)
+        if "model_output" in self._required:  # as in verl's math grader
+            offered.setdefault("model_output", sample.text)
+        if self._skips:  # as `datasets` fills in the columns that only other tasks' rows have
+            offered = dict.fromkeys(self._required) | offered
         if "solution_strs" in self._names:
             return offered | {plural: offered[name] for plural, name in VERL_BATCH.items()}
         if "completions" in self._names and "ground_truth" in sample.row.columns:  # TRL passes each column by its name
@@ -261,6 +274,11 @@ class RewardFunction:
     def _finish(self, call: _Call, result: Any, report: Report) -> None:
         timed_out, count = result is clock.TIMED_OUT, len(call.samples)
         results = [None] * count if timed_out else result if call.batched else [result]
+        if callable(result):
+            raise RunFailed(
+                f"reward {self._label} returned a function. Call it in a file of yours, as `score = make(...)`, and "
+                "name that."
+            )
         if isinstance(results, str | dict) or _length(results) != count:
             raise RunFailed(
                 f"reward {self._label} returned {results!r:.80} for {count} completions. "
@@ -369,6 +387,8 @@ def _weighted_sum(env: Env, results: Sequence[Scored]) -> float | None:
     for reward, result in zip(env.rewards, results, strict=True):
         if result.score is not None:
             terms.append(reward.weight * result.score)
+        elif result.has_no_answer:
+            continue
         elif reward.on_none != "skip" or result.timed_out or reward.function == "math":  # its None is its own timeout
             return None
     return math.fsum(terms) if terms else None

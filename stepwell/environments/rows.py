@@ -1,11 +1,14 @@
 """Finds the prompt and the answer in a dataset's rows, and applies the prompt template."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from stepwell.configs.inputs import Rows
 from stepwell.environments.cells import BadRow, as_text, lettered, parsed
+from stepwell.environments.final_messages import are_clearly_starts, are_starts
 from stepwell.environments.messages import Messages, as_messages
 from stepwell.errors import BadInput
 
@@ -20,10 +23,7 @@ MAX_DEPTH = 100
 # `\boxed{answer}` shows the model a format. Filling it in would give the answer away.
 _FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^{}]+)\}")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_FORMATS = {"json": as_text, "lettered": lettered}
-_CHOICES = ("choices", "options")
-_OPEN_ENDS = (":", "=", "{", "<think>", "<answer>")
-_FINAL_ANSWER = re.compile(r"\\boxed\{[^}]{1,999}\}|</answer>|####\s*\S")
+_LETTERED = ":lettered"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ def column_names(settings: Rows) -> frozenset[str]:
 class RowShape:
     """Which columns to use. The first row of a file decides. `section` is where the recipe has the settings."""
 
-    def __init__(self, settings: Rows, section: str, first: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: Rows, section: str, first: dict[str, Any], look_ahead: Callable[[], list[dict[str, Any]]]
+    ) -> None:
+        """`look_ahead` gives the few rows that follow the one being read."""
         self._settings, self._section, self._template = settings, section, settings.prompt_template
         self._prompt_key = self._choose(first, "prompt_key", PROMPT_KEYS)
         self._answer_key = self._choose(first, "answer_key", ANSWER_KEYS)
@@ -70,7 +73,7 @@ class RowShape:
                 f"{section}.prompt_template names no column, so every prompt would be the same. "
                 f"Write {{prompt}} in it, or one of {', '.join(first):.500} in braces."
             )
-        self._first_final: tuple[str, bool] | None = None
+        self._look_ahead, self._continues = look_ahead, settings.continue_final_message
         self._names: tuple[str, ...] = ()
         self._spelling: dict[str, str] = {}
         self._has_stray_spaces = self._prefers_verl_answer = False
@@ -81,15 +84,11 @@ class RowShape:
             self._meet(columns)
         if self._has_stray_spaces:
             columns = {name.strip(): value for name, value in columns.items()}
-        prompt, answer = self._get(columns, self._prompt_key), self._get(columns, self._answer_key)
-        if self._prefers_verl_answer and (truth := _lookup(columns, _VERL_ANSWER)) not in (None, ""):
-            answer = truth
-        if isinstance(prompt, str) and "[" in prompt and _MESSAGES_AS_TEXT.match(prompt):
-            prompt = parsed(prompt)
+        prompt, answer = self._prompt_and_answer(columns)
         if not isinstance(prompt, str) and (messages := as_messages(prompt)):
-            prompt, last = messages, messages[-1]
-            if len(messages) > 1 and last["role"] == "assistant" and not self._is_a_start(last["content"], answer):
-                prompt, answer = messages[:-1], answer if self._answer_key else last["content"]
+            prompt = messages
+            if (final := _final_message(messages)) is not None and not self._continues_final_messages(columns):
+                prompt, answer = messages[:-1], answer if self._answer_key else final
         elif not self._needs_prompt:
             prompt = ""
         elif not isinstance(prompt, str) or not prompt.strip():
@@ -104,22 +103,33 @@ class RowShape:
             prompt = self._apply(self._template, prompt, columns)
         return prompt, as_text(answer) if isinstance(answer, (int, float)) else answer, columns
 
-    def _is_a_start(self, text: str, answer: Any) -> bool:
-        """Whether a final assistant message begins the reply. If not, it is a whole reply, and is left out."""
-        if self._settings.continue_final_message is not None:
-            return self._settings.continue_final_message
-        if not self._answer_key or str(self._prompt_key).lower() == "prompt":
-            return bool(self._answer_key)
-        # Datasets for fine-tuning keep a worked solution in `messages`, beside the answer.
-        breaks_off = text.rstrip().endswith(_OPEN_ENDS)
-        is_whole = not breaks_off and _gives_an_answer(text, as_text(answer).strip())
-        first_text, first_is_whole = self._first_final = self._first_final or (text, is_whole)
-        if is_whole != first_is_whole and (is_whole or breaks_off or text == first_text):
+    def _prompt_and_answer(self, columns: dict[str, Any]) -> tuple[Any, Any]:
+        prompt, answer = self._get(columns, self._prompt_key), self._get(columns, self._answer_key)
+        if self._prefers_verl_answer and (truth := _lookup(columns, _VERL_ANSWER)) not in (None, ""):
+            answer = truth
+        if isinstance(prompt, str) and "[" in prompt and _MESSAGES_AS_TEXT.match(prompt):
+            prompt = parsed(prompt)
+        return prompt, answer
+
+    def _continues_final_messages(self, columns: dict[str, Any]) -> bool:
+        """The first row that ends with an assistant message decides, with the rows after it."""
+        if self._continues is None:
+            finals = []
+            for row in (columns, *self._look_ahead()):
+                with suppress(BadRow):  # it is named when its turn comes
+                    prompt, answer = self._prompt_and_answer(row)
+                    if (final := _final_message(as_messages(prompt) or [])) is not None:
+                        finals.append((final, as_text(answer).strip()))
+            if str(self._prompt_key).lower() == "prompt":
+                self._continues = bool(self._answer_key) or are_clearly_starts([text for text, _ in finals])
+            else:
+                self._continues = bool(self._answer_key) and are_starts(finals)
+        if self._continues is None:
             raise BadRow(
-                "some rows' final assistant messages look like whole replies, and others like the start of one. "
-                f"Set {self._section}.continue_final_message to true to continue them, or to false to leave them out."
+                "the rows' final assistant messages may be whole replies, or the starts of replies. Set "
+                f"{self._section}.continue_final_message to true to continue them, or to false to leave them out."
             )
-        return not first_is_whole
+        return self._continues
 
     def _meet(self, columns: dict[str, Any]) -> None:
         """Looks at the names once for each run of rows that share them."""
@@ -164,9 +174,8 @@ class RowShape:
     def _fill(self, template: str, prompt: str, columns: dict[str, Any]) -> str:
         def replace(match: re.Match[str]) -> str:
             escaped, name = match.groups()
-            column, style = _split_field(name or "")
-            if column in self._fields:
-                return _FORMATS[style](self._get(columns, column))
+            if (column := (name or "").removesuffix(_LETTERED)) in self._fields:
+                return (as_text if column == name else lettered)(self._get(columns, column))
             return prompt if name == "prompt" else escaped or match[0]
 
         if not (text := _FIELD.sub(replace, template)).strip():
@@ -175,20 +184,11 @@ class RowShape:
 
 
 def _fields(template: str | None) -> set[str]:
-    return {_split_field(name)[0] for _, name in _FIELD.findall(template or "") if name}
+    return {name.removesuffix(_LETTERED) for _, name in _FIELD.findall(template or "") if name}
 
 
-def _split_field(field: str) -> tuple[str, str]:
-    """The column, and how its value is written."""
-    column, _, style = field.rpartition(":")
-    if column and style in _FORMATS:
-        return column, style
-    return field, "lettered" if field.strip().lower() in _CHOICES else "json"
-
-
-def _gives_an_answer(text: str, answer: str) -> bool:
-    is_named = 0 < len(answer) < 100 and re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", text)
-    return bool(is_named or (len(answer) >= 100 and answer in text) or _FINAL_ANSWER.search(text))
+def _final_message(messages: Messages) -> str | None:
+    return str(messages[-1]["content"]) if len(messages) > 1 and messages[-1]["role"] == "assistant" else None
 
 
 def _lookup(row: Any, key: str, missing: Any = None) -> Any:

@@ -19,7 +19,8 @@ _FORMS = (
     "<think>\nLet me see.\n</think>\nThe answer is $\\boxed{@}$.",
     "```\n@\n```",
 )
-_WHOLE_PART = re.compile(r"(?<![\d.])\d+")
+_FIRST_DIGIT = re.compile(r"(?<![\d.])[0-9]")
+_JSON_VALUE = re.compile(r'(?<=[:,] )(?:true|false|"(?=[^"]*"[,}\]]))|(?<=\[)"')
 
 
 def reply_pairs(sample: Completion) -> Iterator[tuple[str, str]]:
@@ -27,8 +28,15 @@ def reply_pairs(sample: Completion) -> Iterator[tuple[str, str]]:
     truths = [text for truth in (sample.row.answer, sample.ground_truth) for text in _as_replies(truth, sample)]
     for form in _FORMS:
         for right in dict.fromkeys(truths or ["An answer."]):
-            wrong = _WHOLE_PART.sub(lambda number: f"{number[0]}1".lstrip("0"), right)
-            yield form.replace("@", right), form.replace("@", wrong if wrong != right else "I don't know.")
+            yield form.replace("@", right), form.replace("@", _wrong(right))
+
+
+def _wrong(right: str) -> str:
+    """As long as the right one where that can be, so that a length penalty hides no broken grader. JSON stays JSON."""
+    wrong = _FIRST_DIGIT.sub(lambda digit: str(int(digit[0]) % 9 + 1), right)
+    if wrong == right and right.startswith(('{"', '["')):
+        wrong = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
+    return wrong if wrong != right else "I don't know."
 
 
 def as_text(answer: Any) -> str:
@@ -41,5 +49,5 @@ def _as_replies(truth: Any, sample: Completion) -> Iterator[str]:
     yield (text := as_text(truth))
     if isinstance(truth, list) and truth:  # of answers that are all right
         yield as_text(truth[0])
-    if "choices" in sample.row.columns:
+    if {"choices", "options"} & sample.row.columns.keys():
         yield from (letter for index, letter in enumerate(ascii_uppercase) if text == str(index))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from stepwell.errors import BadInput
-from stepwell.workers.model_checks import check_model
+from stepwell.workers.model_checks import check_model, check_weights
 from stepwell.workers.model_files import CONFIG, PROCESSOR_FILES, TEMPLATES, TOKENIZER_CONFIG, loadable_files
 from stepwell.workers.models.compute import load_whole
 from stepwell.workers.models.lora import ADAPTER, adapted_layers
@@ -33,11 +33,16 @@ _TOKENIZER_FILES += ("special_tokens_map.json", "added_tokens.json", "chat_templ
 @torch.no_grad()
 def merge_adapter(adapter: Path, base: Path, folder: Path) -> None:
     """In fp32, so that none of a small adapter is rounded away."""
-    check_model(AutoConfig.from_pretrained(base, trust_remote_code=False), base)
+    check_model(of_base := AutoConfig.from_pretrained(base, trust_remote_code=False), base)
+    check_weights(of_base, base)
     config, stored = PeftConfig.from_pretrained(str(adapter)), load_peft_weights(str(adapter), device="cpu")
     if config.is_prompt_learning or config.task_type not in (None, "CAUSAL_LM"):
         kind = "holds a soft prompt" if config.is_prompt_learning else f"is for the task {config.task_type}"
         raise BadInput(f"policy.model_name: {adapter} {kind}, and can't be merged into a causal language model.")
+    if getattr(config, "layer_replication", None):
+        raise BadInput(
+            f"policy.model_name: {adapter} adds layers to its base. Merge it yourself, and name that folder."
+        )
     # It may have been trained on the whole of a multimodal model, whose layers have other names than its text part's.
     auto = AutoModelForImageTextToText if any(".language_model." in key for key in stored) else AutoModelForCausalLM
     model = load_whole(base, torch.float32, auto)

@@ -1,8 +1,9 @@
-"""Refuses, from its config alone, a model that would not train as a causal language model. Needs no torch."""
+"""Refuses, from its config and its weights' names, a model that would not train right. Needs no torch."""
 
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from stepwell.errors import BadInput
@@ -20,6 +21,17 @@ def check_model(config: Any, folder: Path) -> None:
             f"policy.model_name: {folder} is quantized with {method}, and only {' and '.join(_DEQUANTIZED)} weights "
             "are turned back into ones that can be trained. Choose the model that it was quantized from."
         )
+
+
+def check_weights(config: Any, folder: Path) -> None:
+    """transformers passes over scales that it doesn't know, and would take the quantized values for the weights."""
+    unknown = (".weight_scale", *(() if getattr(config, "quantization_config", None) else (".weight_scale_inv",)))
+    for file in folder.glob("*.safetensors"):
+        if key := next((key for key in safe_open(file, "np").offset_keys() if key.endswith(unknown)), None):
+            raise BadInput(
+                f"policy.model_name: {folder} is quantized in a layout that can't be turned back: it has {key}. "
+                "Choose the model that it was quantized from."
+            )
 
 
 def _why_not_causal(config: Any) -> str | None:

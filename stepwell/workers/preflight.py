@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import safe_open
-
 from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.capacity import check_capacity
 from stepwell.dataplane.stores.mooncake.library import import_mooncake
+from stepwell.environments.datasets import Dataset
 from stepwell.environments.episodes import World
 from stepwell.environments.rewards import Rewards
 from stepwell.errors import BadInput
@@ -62,6 +61,8 @@ def preflight(
     if has_begun:
         return found
     checks.answers(inputs, data)
+    if try_rewards == "full":
+        found["train_files"] = list(dict.fromkeys(row.file for row in Dataset(data, "train") if row.file))
     if try_rewards:
         found |= reward_trials.try_rewards(recipe, rewards, prompter, inputs.data["train"], data, try_rewards)
     return found
@@ -71,15 +72,14 @@ def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter
     from transformers import AutoConfig
 
     from stepwell.environments.prompts import Prompter
-    from stepwell.workers.model_checks import check_model
+    from stepwell.workers.model_checks import check_model, check_weights
 
     folder = Path(inputs.model.folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         check_model(config, folder)
         prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas, inputs.date)
-        for file in folder.glob("*.safetensors"):
-            safe_open(file, "np")
+        check_weights(config, folder)
     except BadInput:
         raise
     except Exception as error:  # transformers raises many unrelated types

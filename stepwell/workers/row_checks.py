@@ -57,7 +57,7 @@ class RowChecks:
             return
         for split, info in inputs.data.items():
             for row in Dataset(data, split):
-                for grader in graders[row.dataset]:
+                for grader in () if row.answer in (None, "") else graders[row.dataset]:
                     grader.check_row(row, info.source_of(row), self._system_prompts[row.dataset])
         for grader in chain(*graders.values()):
             grader.check_rows_together()

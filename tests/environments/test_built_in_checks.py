@@ -38,6 +38,7 @@ def test_a_number_with_two_readings_is_refused_in_a_table_with_semicolons(tmp_pa
 
 
 def test_the_answers_of_gsm8k_and_math_pass():
+    check(Math(), ["(1,2)", "3"])
     check(Math(), ["1,000", "18", "So.\n#### 1,072"])
     check(Math(), ["1,2", "10,000", "(1,2)", "(5)", r"\frac{1}{2}", ["$2$"]])
 
@@ -46,6 +47,7 @@ def test_the_answers_of_gsm8k_and_math_pass():
     ("answer", "message"),
     [
         ("(5)", "brackets may mean a negative"),
+        ("($1,234.50)", "brackets may mean a negative"),
         ("02-Jan", "is a date"),
         ("#DIV/0!", "an error or a missing value"),
         ("NaN", "an error or a missing value"),
@@ -62,8 +64,8 @@ def test_math_refuses_an_answer_that_it_can_t_read_right(answer, message):
 @pytest.mark.parametrize(
     ("columns", "template"),
     [
-        (CITIES, r"\{choices\}"),
-        ({"options": "['Paris', 'Rome']"}, r"\{options\}"),
+        (CITIES, r"\{choices:lettered\}"),
+        ({"options": "['Paris', 'Rome']"}, r"\{options:lettered\}"),
         ({"A": "Paris", "B": "Rome", "C": "Oslo"}, r"A. \{A\}\\nB. \{B\}\\nC. \{C\}"),
     ],
 )

@@ -149,3 +149,17 @@ def test_offline_what_load_dataset_cached_is_used_but_for_no_other_revision(hub)
     assert hub.call(questions_by_datasets, "socratic") == hub.read(f"{NAME}:socratic", "auto", offline=True)
     with pytest.raises(BadInput, match=r"revision v1\.0 is not in the cache"):
         hub.read(f"{NAME}@v1.0:socratic", offline=True)
+
+
+def test_a_copy_with_only_some_of_a_card_s_splits_has_only_those(local, tmp_path):
+    (tmp_path / "sums/main/test-0.jsonl").unlink()
+    assert local("sums:main", "auto") == ["main train"]
+    with pytest.raises(BadInput, match="has no validation split, only train"):
+        local("sums:main", "sums:main")
+
+
+def test_a_table_s_partitions_are_no_configs(local, tmp_path):
+    (tmp_path / "sums/README.md").unlink()
+    for name in ("main", "socratic"):
+        (tmp_path / "sums" / name).rename(tmp_path / f"sums/kind={name}")
+    assert local("sums") == ["main train", "socratic train"]

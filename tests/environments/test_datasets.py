@@ -212,11 +212,42 @@ def test_the_start_of_a_reply_stays_in_the_prompt_and_a_worked_solution_does_not
     assert (found.prompt, found.answer) == (next(iter(row.values())) if is_continued else CHAT, "1")
 
 
-@pytest.mark.parametrize("texts", [("Well,", "It is 2."), ("It is 1.", "Answer:"), ("Step 1.", "Step 1.")])
-def test_final_messages_of_both_kinds_need_the_setting(read, texts):
-    rows = [{"messages": [*CHAT, assistant(text)], "answer": n} for n, text in enumerate(texts, 1)]
-    with pytest.raises(BadInput, match=r"line 2: .*data\.continue_final_message"):
-        read("\n".join(map(json.dumps, rows)))
+def with_finals(column, finals, answer_key="answer"):
+    return "\n".join(json.dumps({column: [*CHAT, assistant(text)], answer_key: answer}) for text, answer in finals)
+
+
+@pytest.mark.parametrize(
+    ("finals", "is_continued"),
+    [
+        ([("Step 1.", 1), ("Step 1.", 2)], True),
+        ([("We have 3 apples and then", 3), ("The answer is", 4)], True),
+        ([("I'll use <answer></answer>.", 3)] * 2, True),
+        ([("Yes, it is even.", "yes")] * 2, False),
+        ([("So she earns $1,000.", 1000), ("A thousand.", 1000)], False),
+        ([("The answer is 18.", "9 + 9\n#### 18")], False),
+        ([("```python\nprint(1)\n```", ["assert True"])], False),
+        ([("Paris", None), ("Rome", None)], False),
+        ([*((f"It is {n}.", n) for n in range(30)), ("It was cut off:", 1)], False),
+    ],
+)
+def test_the_rows_together_show_whether_final_messages_are_starts(read, finals, is_continued):
+    rows, _ = read(with_finals("messages", finals))
+    assert [row.prompt for row in rows] == [CHAT + [assistant(text)] * is_continued for text, _ in finals]
+    assert [row.line for row in rows] == list(range(1, len(finals) + 1))
+
+
+@pytest.mark.parametrize("texts", [("Well,", "It is B."), ("It is A.", "Answer:"), ("Paris.", "Rome.")])
+def test_final_messages_that_could_be_either_need_the_setting(read, texts):
+    with pytest.raises(BadInput, match=r"line 1: .*data\.continue_final_message"):
+        read(with_finals("messages", zip(texts, "AB", strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_continued"), [(["```python\n"], True), (["Let me think."] * 2, True), (["Yes.", "Yes."], False)]
+)
+def test_a_prompt_s_start_is_continued_without_an_answer_column_too(read, texts, is_continued):
+    row = read(with_finals("prompt", [(text, []) for text in texts], "test_cases"))[0][0]
+    assert (row.prompt, row.answer) == (([*CHAT, assistant(texts[0])], None) if is_continued else (CHAT, texts[0]))
 
 
 def test_text_parts_are_joined_and_other_parts_are_named(read):
@@ -241,6 +272,7 @@ def test_verl_s_ground_truth_wins_over_the_source_s_own_answer(read):
         '["red", "7"]',
         "['red', '7']",
         "['red'\n '7']",
+        "[u'red', u'7']",
         ["(A) red", "(B) 7"],
         {"B": "7", "A": "red"},
         {"text": ["red", "7"], "label": ["A", "B"]},
@@ -250,9 +282,9 @@ def test_verl_s_ground_truth_wins_over_the_source_s_own_answer(read):
 )
 def test_choices_are_lettered_however_they_were_saved(read, choices):
     row = json.dumps({"question": "Q", "choices": choices})
-    assert read(row, prompt_template="{prompt}\n{choices}")[0][0].prompt == "Q\nA. red\nB. 7"
+    assert read(row, prompt_template="{prompt}\n{choices:lettered}")[0][0].prompt == "Q\nA. red\nB. 7"
 
 
 def test_a_template_can_say_how_a_list_is_written(read):
     row = json.dumps({"choices": ["x", "y"], "endings": ["z"]})
-    assert read(row, prompt_template="{choices:json} {endings:lettered}")[0][0].prompt == '["x", "y"] A. z'
+    assert read(row, prompt_template="{choices} {endings:lettered}")[0][0].prompt == '["x", "y"] A. z'

@@ -145,6 +145,7 @@ def test_with_tekken_json_alone_a_prompt_has_mistral_common_s_tokens(mistral, mo
     chat, prompter = [{"role": "user", "content": "Is it 12?"}], Prompter(mistral, Tokenizer())
     expected = AutoTokenizer.from_pretrained(mistral, mistral_format=True).apply_chat_template(chat)["input_ids"]
     assert prompter.encode([prompter.render(chat, None)]) == [expected]
+    assert Prompter(mistral, Tokenizer(chat_template="none")).encode(["Hi"])[0][0] == expected[0]
     monkeypatch.setitem(sys.modules, "mistral_common.integrations.chat_templates.chat_templates", None)
     with pytest.raises(BadInput, match="Install mistral-common"):
         Prompter(mistral, Tokenizer())
@@ -157,3 +158,6 @@ def test_a_long_text_is_tokenised_only_as_far_as_its_limit_needs(folder, monkeyp
     monkeypatch.setattr(prompter, "encode", lambda texts: seen.extend(texts) or encode(texts))
     assert prompter.lengths(["a" * 15_000_000], 1024) == [pytest.approx(15_000_000, rel=0.001)]
     assert sum(map(len, seen)) == PIECE
+    monkeypatch.setattr("stepwell.environments.prompts._LONGEST_EXACT", PIECE)
+    assert prompter.lengths(["a" * (PIECE + 9)], PIECE + 11)[0] >= PIECE + 11
+    assert max(map(len, seen)) == PIECE

@@ -53,7 +53,7 @@ def test_a_timeout_is_never_skipped(env, keyword, wait):
 
 
 def test_the_math_grader_s_own_timeout_is_never_skipped(monkeypatch):
-    monkeypatch.setattr(math_reward, "math", lambda completion, answer: None)
+    monkeypatch.setattr(math_reward, "math", lambda *_: None)
     assert score(Env(rewards=["exact_match", {"function": "math", "on_none": "skip"}]))["reward"] == [None] * 3
 
 

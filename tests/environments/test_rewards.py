@@ -73,7 +73,7 @@ def test_a_function_that_raises_shows_the_user_s_own_traceback(rewards, keyword)
         ("def ff(completion): pass", "has no function f. Did you mean ff"),
         ("\nimport no_such_module", "r.py, line 2: ModuleNotFoundError"),
         ("def f(:", "SyntaxError.*line 1"),
-        ("def f(reply): pass", "line 3: has no column 'reply', which reward .*r.py:f asks for"),
+        ("def f(reply): pass", "line 3: has no column 'reply', which reward .*r.py:f takes as an argument"),
     ],
 )
 def test_a_function_that_can_t_work_is_refused_before_training(rewards, code, message):

@@ -97,6 +97,8 @@ def test_one_that_does_not_fit_its_base_or_is_a_soft_prompt_is_refused(tmp_path,
     for changes in ({"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"hidden_size": 16}):
         other = save_tiny_model(tmp_path / "other", **changes)
         assert "Check base_model_name_or_path" in program._main(tmp_path / "adapter", other, tmp_path / "merged")
+    edit_json(tmp_path / "adapter/adapter_config.json", layer_replication=[[0, 2], [1, 2]])
+    assert "adds layers" in program._main(tmp_path / "adapter", tiny_model, tmp_path / "merged")
     soft = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), soft).save_pretrained(tmp_path / "soft")
     assert "holds a soft prompt" in program._main(tmp_path / "soft", tiny_model, tmp_path / "merged")

@@ -2,10 +2,10 @@ import pytest
 from transformers import AutoConfig
 
 from stepwell.errors import BadInput
-from stepwell.workers.model_checks import check_model
+from stepwell.workers.model_checks import check_model, check_weights
 from tests.inprocess import train
-from tests.tiny import FAMILIES, tiny_tokenizer
-from tests.workers.trainers.starts import MULTIMODAL
+from tests.tiny import FAMILIES, save_tiny_model, tiny_tokenizer
+from tests.workers.trainers.starts import MULTIMODAL, edit_json, edit_weights, quantize_to_fp8
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,17 @@ def test_only_the_encoder_among_causal_models_is_refused(tmp_path):
         except BadInput:
             refused.append(config)
     assert refused == [AutoConfig.for_model("bert")]
+
+
+def test_scales_that_transformers_would_pass_over_are_refused(tmp_path):
+    quantize_to_fp8(save_tiny_model(tmp_path, "qwen3"))
+    check_weights(config := AutoConfig.from_pretrained(tmp_path), tmp_path)
+    edit_json(tmp_path / "config.json", "quantization_config")
+    with pytest.raises(BadInput, match=r"it has .*weight_scale_inv\. Choose"):
+        check_weights(AutoConfig.from_pretrained(tmp_path), tmp_path)
+    edit_weights(tmp_path, lambda all: {name.removesuffix("_inv"): each for name, each in all.items()})
+    with pytest.raises(BadInput, match=r"it has .*weight_scale\. Choose"):
+        check_weights(config, tmp_path)
 
 
 def test_a_run_is_refused_before_any_worker_starts(project, prefect):

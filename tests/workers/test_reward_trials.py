@@ -140,10 +140,55 @@ def test_every_row_is_put_to_the_built_in_rewards_unless_the_run_has_begun(proje
     with pytest.raises(BadInput, match=r"train.jsonl, line 1: the prompt lacks the choices.*prompt_template"):
         trial(*settings, depth="quick")
     trial(*settings, has_begun=True)
-    found = trial(*settings, 'data.prompt_template="{prompt}\\n{choices}"')
+    found = trial(*settings, 'data.prompt_template="{prompt}\\n{choices:lettered}"')
     assert "A. ab\nB. cd" in found["examples"][0]["prompt"]
     assert (scores(found), found["warnings"]) == ([(1, 0)], [])
 
     project.write_rows("train.jsonl", [{"question": "Q", "answer": answer} for answer in ["2,5", *"123", "1,234"]])
     with pytest.raises(BadInput, match=r"line 5: the answer '1,234' is ambiguous"):
         trial("env.rewards=[exact_match]")
+
+
+@pytest.mark.parametrize("first", ["math", "rewards.py:sums"])
+def test_each_task_s_rows_may_lack_the_other_s_columns(project, trial, first):
+    project.write(
+        "rewards.py",
+        "def sums(completions, answer, **_): return [a and float(c == a) for c, a in zip(completions, answer)]\n"
+        "def code(completion, tests): return tests and 0.5",
+    )
+    project.write_rows("train.jsonl", [{"question": "Q", "answer": 4}, {"question": "Q", "tests": ["t"]}])
+    both = f"env.rewards=[{first}, rewards.py:code]", "data.validation=null"
+    with pytest.raises(BadInput, match=r"line 1: has no column 'tests'.*on_none: skip"):
+        trial(*both)
+    found = trial(*both, "env.rewards.0.on_none=skip", "env.rewards.1.on_none=skip")
+    assert (scores(found), found["warnings"]) == ([(1, 0), (0.5, 0.5)], [])
+
+
+def test_a_length_penalty_hides_no_dead_grader(project, trial):
+    project.write("rewards.py", "def dead(completion, **_): return 0\ndef short(completion): return -len(completion)")
+    project.write_rows("train.jsonl", [{"question": "Q", "answer": answer} for answer in (9, 18, 0.5)])
+    (warning,) = trial("env.rewards=[rewards.py:dead, rewards.py:short]")["warnings"]
+    assert "scores no more than a wrong one" in warning and "3 of 3" in warning
+
+
+@pytest.mark.parametrize("answer", [{"ok": True}, {"city": "Rome", "near": None}, ["a", "b"]])
+def test_the_wrong_reply_to_a_json_answer_is_json(project, trial, answer):
+    project.write(
+        "rewards.py", "import json\ndef same(model_output, answer): return json.loads(model_output) == answer"
+    )
+    project.write_rows("train.jsonl", [{"question": "Q", "answer": answer}])
+    assert scores(trial("env.rewards=[rewards.py:same]")) == [(1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [
+        (b"from .other import score", "by its package"),
+        ("score = 1".encode("utf-16"), "Save it as UTF-8"),
+        (b"def score(limit=3): return lambda completions: 0", "Call it in a file of yours"),
+    ],
+)
+def test_a_reward_file_that_can_t_be_used_as_it_is_gets_its_remedy(project, trial, code, remedy):
+    (project.folder / "rewards.py").write_bytes(code)
+    with pytest.raises(BadInput, match=remedy):
+        trial("env.rewards=[rewards.py:score]")

@@ -19,4 +19,7 @@ def close(completion: str, answer: str) -> float:
 
 def _digits(answer: str) -> str:
     """An answer arrives as it was saved, and a spreadsheet may save 12 as 12.0, 12,00 or 1.2E+01."""
-    return f"{float(re.sub(r',(?=[0-9]{1,2}(E|$))', '.', answer)):.15g}"
+    try:
+        return f"{float(re.sub(r',(?=[0-9]{1,2}(E|$))', '.', answer)):.15g}"
+    except ValueError:
+        return answer

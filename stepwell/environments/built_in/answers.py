@@ -8,7 +8,8 @@ Marked = tuple[int, str]
 
 _BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|[{}]")
 _EMPTY = re.compile(r"\s*\}")
-_STATED = re.compile(r"(?i)(?:\banswer(?:\s+is\b:?|\**\s*:)|^####(?=.*\s*\Z))[\s*]*([^\n]+)", re.MULTILINE)
+_STATED = re.compile(r"(?i)(?:\banswer(?:\s+is\b:?|\**\s*:)|^####(?=.*\s*\Z))([\s*]*)([^\n]+)", re.MULTILINE)
+_LIST_ITEM = re.compile(r"\d+[.)][ *]+[^\W\d]")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
 
@@ -22,9 +23,9 @@ def enclosed(text: str) -> list[Marked]:
 
 
 def stated(text: str) -> str | None:
-    """The rest of the line after the last "Answer:" or its like."""
-    lines: list[str] = _STATED.findall(text)
-    return lines[-1] if lines else None
+    """The rest of the line after the last "Answer:" or its like. None if that only heads a list of steps."""
+    gap, line = (_STATED.findall(text) or [("", "")])[-1]
+    return None if "\n" in gap and _LIST_ITEM.match(line) else line or None
 
 
 def final_answer(text: str) -> str | None:

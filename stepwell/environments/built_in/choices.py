@@ -56,7 +56,7 @@ class MultipleChoice(BuiltIn):
                 self._by_entry.setdefault(source, row)
             elif letters != [ascii_uppercase[entries.index(truth)]]:
                 self._by_index.setdefault(source, row)
-        fields = f"\\n{{{column}}}"
+        fields = f"\\n{{{column}:lettered}}"
         if not entries and len(names := [name for name in row.columns if _COLUMN_OF_ONE.fullmatch(name)]) > 2:
             entries = [as_text(row.columns[name]) for name in names]
             fields = "".join(f"\\n{letter}. {{{name}}}" for letter, name in zip(ascii_uppercase, names, strict=False))

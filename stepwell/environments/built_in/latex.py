@@ -1,6 +1,7 @@
 """Rewrites a text so that math-verify takes each expression whole, and with its exact value."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from stepwell.environments.built_in.numbers import EULER, PLAIN_CHARACTERS
@@ -8,13 +9,26 @@ from stepwell.environments.built_in.numbers import EULER, PLAIN_CHARACTERS
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
 _COMMANDS = str.maketrans(
     {"π": r"\pi ", "√": r"\sqrt", "∞": r"\infty ", "±": r"\pm ", "\N{MULTIPLICATION SIGN}": r"\times ", "÷": r"\div "}
+    | {"∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
+    | {
+        unicodedata.lookup(f"GREEK SMALL LETTER {name}"): f"\\{name} "
+        for name in ("alpha", "beta", "gamma", "delta", "theta", "rho", "sigma", "tau", "phi", "omega")
+    }
+    | {"λ": r"\lambda "}
+    | {
+        each: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", each).split("\N{FRACTION SLASH}"))
+        for each in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
+    }
 )
 _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
+_PYTHON_POWER = re.compile(r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[a-z]))\*\*(-?\d++|[a-z]\b)")
 _E_NOTATION = re.compile(r"(?<![\w.^])(\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d{1,3})(?!\w|\.\d)")
 _TIMES_TEN = re.compile(r"(?<![\d.^_])(\d+)(?:\.(\d+))? *(?:\\times|\\cdot|[x*·]) *10 *\^ *(?:([-+]?\d+)|(?=[{(]))")
 _DELIMITED = re.compile(
     r"(\$\$[^$]{1,2000}\$\$|(?<!\\)\$[^$\n]{1,500}\$|\\\[.{1,2000}?\\\]|\\\(.{1,500}?\\\))", re.DOTALL
 )
+_WITHOUT_SPACES = re.compile("[\u3000-\u9fff]+")
+"""Chinese and Japanese. math-verify finds no number that touches a letter."""
 _TEXT = r"\\(?:text|mbox|mathrm)\w{0,2} ?\{[^{}\n]*\}"
 _WORD = re.compile(rf"(?:{_TEXT}|[!#-9<-~])+")
 _NAME = re.compile(
@@ -43,7 +57,8 @@ _TIMES_AS_MUCH = re.compile(r"[\d.]+x (?:[a-z]{3,}er|more|less|as|the)\b")
 def spellings(text: str) -> list[str]:
     """In LaTeX, with exact powers of ten: 4.1 as a float times 10^18 is not 41 * 10^17. Two, if 2e-1 stands in it."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
-    text = re.sub(r"√ ?(\d+(?:\.\d+)?|[a-z])", r"√{\1}", text.translate(PLAIN_CHARACTERS)).replace("√(", " sqrt(")
+    text = _PYTHON_POWER.sub(r"^{\1}", text.translate(PLAIN_CHARACTERS))
+    text = re.sub(r"([√∛∜]) ?(\d+(?:\.\d+)?|[a-z])", r"\1{\2}", text).replace("√(", " sqrt(")
     text = _BOLD.sub(" ", re.sub(r"(?<=[\d*/])pi\b|(?<![\\\w])pi(?=[*/^])", "π", text).translate(_COMMANDS))
     as_numbers = _E_NOTATION.sub(r"\1\\times 10^{\2\3}", text)
     return [_TIMES_TEN.sub(_exactly, each) for each in ([as_numbers, text] if re.search(EULER, text) else [as_numbers])]
@@ -51,7 +66,7 @@ def spellings(text: str) -> list[str]:
 
 def delimited(prose: str) -> str:
     """math-verify finds only arithmetic outside delimiters, so it would read 2\\sqrt{7} or 2x as 2."""
-    parts = _DELIMITED.split(prose)
+    parts = _DELIMITED.split(_WITHOUT_SPACES.sub(r" \g<0> ", prose))
     parts[::2] = map(_with_delimiters, parts[::2])
     return "".join(parts)
 

@@ -11,6 +11,7 @@ PLAIN_CHARACTERS = str.maketrans(
     {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # full-width forms
     | dict.fromkeys("\N{MINUS SIGN}\N{NON-BREAKING HYPHEN}", "-")
     | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
+    | dict.fromkeys("\N{LEFT-TO-RIGHT MARK}\N{RIGHT-TO-LEFT MARK}\N{ARABIC LETTER MARK}", "")
     | {
         "\N{RIGHT SINGLE QUOTATION MARK}": "'",
         "\N{ARABIC DECIMAL SEPARATOR}": ".",
@@ -19,12 +20,15 @@ PLAIN_CHARACTERS = str.maketrans(
 )
 _MAX_LENGTH = 400
 _EXACT = Context(prec=4 * _MAX_LENGTH)
-_CURRENCY = r"(?:\\?\$|[€£¥₹₽₩])"
+_CURRENCY = (
+    r"(?:(?i:R|US|CA?|AU?|HK|NT)?\\?\$|[€£¥₹₽₩₺₪₫฿₴円元원]|(?:kr|Fr|Rs|руб|лв)\.?|zł|Kč|Ft|lei|грн|TL|Rp"  # noqa: RUF001
+    r"|(?i:CHF|EUR|USD|GBP|SEK|NOK|DKK|PLN|CZK|JPY|CNY|INR|BRL))"
+)
 _NUMBER = re.compile(
     rf"(?P<sign>[-+\N{{EN DASH}}]?) ?{_CURRENCY}? ?(?P<inner_sign>-?)(?P<digits>\.?\d(?:[\d.,' ]*\d)?)"
     r"(?:(?:[eE]| ?(?:\\times|\\cdot|[x*·\N{MULTIPLICATION SIGN}]) ?10 ?\^ ?)"
     r"(?P<exponent>[-+]?\d{1,3}|\{ ?[-+]?\d{1,3} ?\}|\([-+]?\d{1,3}\)))?"
-    rf"(?P<trailing_sign>-?) ?{_CURRENCY}?(?P<unit> ?\\?%| [^\W\d_][^\d\\]*?)?\.?"
+    rf"(?P<trailing_sign>-?) ?{_CURRENCY}?(?P<unit> ?\\?%| [^\W\d_][^\d\\$]*?)?\.?"
 )
 _DIGITS = {
     ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ])\d{3}(?:\2\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.(?P<decimals>\d+))?"),
@@ -66,7 +70,8 @@ def read_number(text: str, decimal_mark: DecimalMark = None) -> Number | None:
     if len(text) > _MAX_LENGTH:
         return None
     text = text.translate(PLAIN_CHARACTERS).replace("{,}", ",").replace("\\!", "").replace("\\,", " ").strip()
-    if not (match := _NUMBER.fullmatch(text)):
+    is_latex = text.startswith("$") and text.endswith("$")  # in which letters are variables, as in $2 k$
+    if not (match := _NUMBER.fullmatch(text)) or (is_latex and text.rstrip("$ ")[-1].isalpha()):
         return None
     signs = [sign for sign in match.group("sign", "inner_sign", "trailing_sign") if sign]
     exponent = int((match["exponent"] or "0").strip("{}() "))

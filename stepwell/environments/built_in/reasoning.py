@@ -2,7 +2,7 @@
 
 import re
 
-_NAMES = r"(?:\w{1,20}:)?(?:think|thinking|reasoning)"
+_NAMES = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 OPENING = re.compile(
     rf"<{_NAMES}>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>|<\|channel\|>analysis|<\|channel>"
 )
@@ -16,8 +16,10 @@ TAG = re.compile(f"(?P<opening>{OPENING.pattern})|{_CLOSING.pattern}")
 def without_reasoning(turn: str) -> str:
     """A closing tag with no opening one ends all that came before. A block left open runs to the end of the turn."""
     kept, start, is_open = list[str](), 0, False
+    end = len(turn.rstrip())
     for tag in TAG.finditer(turn):
-        if tag["opening"] and not is_open:
+        closes_again_at_the_end = start and tag.end() == end
+        if not is_open and (tag["opening"] or closes_again_at_the_end):
             kept.append(turn[start : tag.start()])
         elif not is_open:
             kept.clear()

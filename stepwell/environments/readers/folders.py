@@ -40,10 +40,11 @@ def splits_in(folder: Path, config: str | None, key: str) -> dict[str, list[Path
         return {"": _saved_files(folder)}
     files = [file for file in sorted(folder.rglob("*")) if _is_data(file.relative_to(folder)) and not file.is_dir()]
     if configs := _configs_of_card(folder, set(files)):
-        splits = configs[_choose_config(configs, config, folder, key)].splits
+        name = _choose_config(configs, config, folder, key)
+        splits, is_undivided = configs[name].splits, len(read_card(folder)[name].splits) == 1
         if "" in splits:
             return _by_name(splits[""], folder)
-        return splits | ({"": next(iter(splits.values()))} if len(splits) == 1 else {})
+        return splits | ({"": next(iter(splits.values()))} if is_undivided else {})
     if configs := _configs_of_layout(folder, files):
         name = _choose_config(configs, config, folder, key)
         return _by_name(configs[name].splits[""], folder) if name == "." else splits_in(folder / name, None, key)
@@ -59,7 +60,7 @@ def _configs_of_card(folder: Path, files: set[Path]) -> dict[str, Config]:
     found = {}
     for name, config in read_card(folder).items():
         splits = {split: [file for file in listed if file in files] for split, listed in config.splits.items()}
-        if any(splits.values()):
+        if splits := {split: own for split, own in splits.items() if own}:
             found[name] = Config(splits, config.is_default)
     return found
 
@@ -71,6 +72,8 @@ def _configs_of_layout(folder: Path, files: list[Path]) -> dict[str, Config]:
     for file in files:
         parts = file.relative_to(folder).parts
         for depth, part in enumerate(parts):
+            if "=" in part:  # a partition of one table, as Hive and Spark write it
+                break
             if match := _SPLIT.search(part.lower()):
                 members.setdefault(name := str(Path(*parts[:depth])), []).append(file)
                 holders.setdefault(match[1], set()).add(name)

@@ -40,7 +40,7 @@ def read_table(lines: Iterator[str], file: str, usual_delimiter: str, names: fro
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     body = chain(top[header.line - 1 :], lines)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    line, last = header.line, (0, list[str]())
+    line, last, labels_are_data = header.line, (0, list[str]()), False
     try:
         first = next(reader)
         columns = _columns(first, f"{file}, line {line}")
@@ -52,6 +52,7 @@ def read_table(lines: Iterator[str], file: str, usual_delimiter: str, names: fro
                         f"{file}, line {line}: has {len(cells)} cell{'s' * (len(cells) > 1)}, "
                         f"but the header in line {header.line} has {width}. {_QUOTING}"
                     )
+                labels_are_data = labels_are_data or bool(last[1] and _TOTAL.fullmatch(last[1][0]))
                 last = line, cells
                 yield line, dict(zip(columns, cells, strict=False))
             line = header.line + reader.line_num
@@ -59,7 +60,7 @@ def read_table(lines: Iterator[str], file: str, usual_delimiter: str, names: fro
         if "limit" in str(error):
             raise BadInput(f"{too_large(f'{file}, line {line}')} Is a quote never closed?") from None
         raise BadInput(f"{file}, line {line}: a quote is not closed at the end of its cell. {_QUOTING}") from None
-    if _is_total(last[1]):
+    if _is_total(last[1]) and not labels_are_data:
         raise BadInput(f"{file}, line {last[0]}: looks like a row of totals. Delete it, or if it is data, move it up.")
 
 

@@ -1,5 +1,7 @@
 """Between the weights that transformers holds and the names and shapes that other readers know them by."""
 
+import math
+import re
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from stepwell.errors import BadInput
 from stepwell.workers.models.skeleton import names_in_model, weight_files
 
 _SCALES = "_scale_inv"
+_SHORT_TOWER = re.compile(r"vision_tower\.(?!vision_model\.)")
 
 
 class PublishedLayout:
@@ -27,7 +30,8 @@ class PublishedLayout:
             for key, (name, rule) in found.items()
             if rule is None and name != f"{model.base_model_prefix}.{key}"
         }
-        self._prefixes, self._untrained = ("", ""), []
+        self._prefixes = "", ""
+        untrained = [key for key in self._files if key not in found and self._predicts_further_tokens(key)]
         if self._config.model_type != model.config.model_type:
             name = next(name for name, each in model.named_parameters() if each is model.get_input_embeddings().weight)
             if name not in self._keys:
@@ -36,20 +40,23 @@ class PublishedLayout:
                 )
             first, dot, rest = name.partition(".")
             self._prefixes = first + dot, self._keys[name].removesuffix(rest)
-            others = (key for key in self._files if key not in found and not key.startswith(self._prefixes[1]))
-            self._untrained = [key for key in others if not key.endswith(_SCALES)]
+            untrained += [key for key in self._files if key not in found and not key.startswith(self._prefixes[1])]
+        self._untrained = [key for key in untrained if not key.endswith(_SCALES)]
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """`tensors` must hold whole layers, because several weights may be published as one."""
         others = {name: tensor for name, tensor in tensors.items() if name not in self._keys}
         held, stored = self._prefixes
-        return {self._keys[name]: tensor for name, tensor in tensors.items() if name in self._keys} | {
+        converted = {self._keys[name]: tensor for name, tensor in tensors.items() if name in self._keys} | {
             stored + name.removeprefix(held) if name.startswith(held) else name: tensor
             for name, tensor in revert_weight_conversion(self._model, others).items()
         }
+        if self._config.model_type == "gemma3":  # transformers 5 saves its tower under names that only it reads
+            return {_SHORT_TOWER.sub(r"\g<0>vision_model.", name): tensor for name, tensor in converted.items()}
+        return converted
 
     def untrained(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What the start holds besides its text part, such as a vision tower."""
+        """What the start holds besides its text part, such as a vision tower or heads for speculative decoding."""
         tensors = {}
         for key in self._untrained:
             tensor = self._read(key)
@@ -60,6 +67,12 @@ class PublishedLayout:
                 tensor = tensor.float() * scales
             tensors[key] = tensor.to(dtype) if tensor.is_floating_point() else tensor
         return tensors
+
+    def _predicts_further_tokens(self, key: str) -> bool:
+        """Qwen calls such layers `mtp`. DeepSeek and GLM number them after the model's own."""
+        layer = re.search(r"\blayers\.(\d+)\.", key)
+        is_past_the_last = layer and int(layer[1]) >= getattr(self._model.config, "num_hidden_layers", math.inf)
+        return bool(is_past_the_last or re.search(r"\bmtp", key))
 
     def _read(self, key: str) -> Tensor:
         with safe_open(self._files[key], "pt", backend="pread") as file:

@@ -52,13 +52,15 @@ def write_model(
             if len(files) > 1:
                 metadata = {"total_size": total}
                 (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": index}, indent=2))
-            write_configs(skeleton, model_dir, folder, dtype)
+            # transformers 5 unties a pair whose stored values differ. Other readers go by the config alone.
+            is_untied = any({*pair} <= tensors.keys() for pair in skeleton.all_tied_weights_keys.items())
+            write_configs(skeleton, model_dir, folder, dtype, is_untied=is_untied)
             write_tokenizer(model_dir, folder)
 
 
 def _exported_types(model: PreTrainedModel, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Buffers keep their type, as do the weights that transformers never loads in 16 bits, such as routers' biases."""
-    parameters, exact = dict(model.named_parameters()), model._keep_in_fp32_modules_strict or ()
+    parameters, exact = dict(model.named_parameters(remove_duplicate=False)), model._keep_in_fp32_modules_strict or ()
     return {
         name: dtype if name in parameters and not any(re.search(part, name) for part in exact) else tensor.dtype
         for name, tensor in tensors.items()

@@ -20,13 +20,17 @@ _RENAMED = ("num_experts", "num_local_experts", "n_routed_experts")
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
-def write_configs(model: PreTrainedModel, model_dir: Path, folder: Path, dtype: torch.dtype) -> None:
+def write_configs(
+    model: PreTrainedModel, model_dir: Path, folder: Path, dtype: torch.dtype, *, is_untied: bool = False
+) -> None:
     """The start's own fields, and those that it left to a default. `model` may be only its text part."""
     stored = json.loads((model_dir / CONFIG).read_bytes(), object_hook=_untag_float)
     config = AutoConfig.from_pretrained(model_dir)
     fields = _for_all_readers(stored, config, str(dtype).removeprefix("torch."))
     if config.model_type == model.config.model_type or not fields.get("architectures"):
         fields["architectures"] = [type(model).__name__]
+    if is_untied:
+        fields["tie_word_embeddings"] = fields.get("text_config", fields)["tie_word_embeddings"] = False
     (folder / CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
     # transformers loads generation configs that it then refuses to save, so the file is copied instead.
     if (model_dir / GENERATION_CONFIG).exists():

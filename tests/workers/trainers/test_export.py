@@ -19,6 +19,7 @@ from tests.workers.trainers.starts import (
     MULTIMODAL,
     PROCESSOR,
     edit_json,
+    edit_weights,
     quantize_to_fp8,
     save_multimodal,
     save_mxfp4,
@@ -37,6 +38,7 @@ from tests.workers.trainers.support import (
 TRANSFORMERS_4 = Path(sys.prefix, "transformers-4")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 IDS = list(range(5, 200, 3))
+DRAFT_LAYERS = {"mtp.fc.weight": torch.ones(2, 2), "model.layers.2.enorm.weight": torch.ones(2)}
 TEXT = "Hi <turn> there"
 
 READ_WITH_TRANSFORMERS_4 = f"""
@@ -98,6 +100,14 @@ def exports(tmp_path_factory):
     save_tiny_model(root / "newer", "qwen3_moe", rope_parameters=YARN | {"rope_theta": 77.0})
     quantize_to_fp8(save_tiny_model(root / "fp8", "qwen3"))
     save_mxfp4(root / "mxfp4")
+    edit_weights(
+        save_tiny_model(root / "another head", "qwen3"),
+        lambda all: all | {"lm_head.weight": all["model.embed_tokens.weight"].flip(0)} | DRAFT_LAYERS,
+    )
+    edit_weights(  # as transformers 5 saves it
+        save_multimodal(root / "gemma3 saved again", "gemma3"),
+        lambda all: {name.replace("vision_model.", ""): each for name, each in all.items()},
+    )
     for family in MULTIMODAL:
         save_multimodal(root / family, family)
     return {start.name: (start, exported(start)) for start in sorted(root.iterdir())}
@@ -107,6 +117,11 @@ def test_every_field_of_the_start_is_kept(exports):
     start, export = exports["older"]
     assert config_of(export).items() >= config_of(start).items()
     assert "rope_parameters" not in config_of(export)
+
+
+def test_layers_for_speculative_decoding_are_kept(exports):
+    weights = weights_of(exports["another head"][1])
+    assert_identical({name: weights[name] for name in DRAFT_LAYERS}, DRAFT_LAYERS)
 
 
 def test_transformers_4_gets_the_same_logprobs_and_tokens(exports):
