@@ -16,8 +16,9 @@ from pydantic import BaseModel
 
 from stepwell.configs import inputs
 from stepwell.configs.encodings import MAX_ROW, too_large
+from stepwell.environments.cells import BadRow
 from stepwell.environments.readers import Records
-from stepwell.environments.rows import MAX_DEPTH, BadRow, Row, RowShape, column_names, too_deep
+from stepwell.environments.rows import MAX_DEPTH, Row, RowShape, column_names, too_deep
 from stepwell.environments.sources import Split, held_out_source, read_source
 from stepwell.errors import BadInput
 

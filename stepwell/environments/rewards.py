@@ -358,7 +358,7 @@ class Rewards:
 
     @property
     def built_in(self) -> list[BuiltIn]:
-        functions = (each.function for each in self.functions.values())
+        functions: list[object] = [each.function for each in self.functions.values()]
         return [function for function in functions if isinstance(function, BuiltIn)]
 
     def score(self, samples: Sequence[Completion]) -> dict[str, list[float | None]]:

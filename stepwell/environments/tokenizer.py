@@ -11,9 +11,9 @@ _TEKKEN = "tekken.json"
 
 def load_tokenizer(model_dir: Path) -> Any:
     if has_only_tekken(model_dir):  # AutoTokenizer would give it no chat template, no BOS and no EOS
-        from transformers.integrations.mistral import convert_tekken_tokenizer
+        from transformers.integrations.mistral import convert_tekken_tokenizer  # type: ignore[attr-defined]
 
-        converted = convert_tekken_tokenizer(str(model_dir / _TEKKEN))
+        converted: Any = convert_tekken_tokenizer(str(model_dir / _TEKKEN))
         converted.add_bos_token = True
         return converted
     # With tekken.json in the folder and mistral-common installed, transformers would otherwise choose a class that

@@ -26,8 +26,10 @@ from stepwell.workers.trainers.export import write_model
 from stepwell.workers.trainers.torch.export import unique_tensors
 from stepwell.workers.trainers.torch.start_adapter import keep_start_adapter
 
-_TOKENIZER_FILES = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-_TOKENIZER_FILES += ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", TEMPLATES)
+_TOKENIZER_FILES = (
+    *(TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", TEMPLATES),
+)
 
 
 @torch.no_grad()

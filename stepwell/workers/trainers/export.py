@@ -35,7 +35,7 @@ def write_model(
     skeleton = build_skeleton(model_dir, auto)
     layout, types = PublishedLayout(skeleton, model_dir), _exported_types(skeleton, tensors, dtype)
     files = _plan_files({name: tensor.numel() * types[name].itemsize for name, tensor in tensors.items()})
-    index, total = {}, 0
+    index, total = dict[str, str](), 0
     with system_errors(folder):
         for number, (file, names) in enumerate(files.items(), 1):
             gathered = {}

@@ -59,7 +59,7 @@ def _older_rope_fields(rope: dict[str, Any], family: str) -> dict[str, Any]:
         return _older_rope_fields(rope["full_attention"], "") | local
     if "rope_theta" not in rope:  # one set for each type of layer, in a family that transformers 4 lacks
         return {}
-    fields = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    fields: dict[str, Any] = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     scaling = {name: value for name, value in rope.items() if name not in fields}
     if family == "phi3" and rope["rope_type"] == "longrope":  # transformers 4 refuses any other key
         scaling = {"type": "longrope"} | {name: rope[name] for name in ("short_factor", "long_factor")}
