@@ -1,4 +1,4 @@
-"""Makes up a right and a wrong reply to a row, for trying the rewards out."""
+"""Makes up right and wrong replies to a row, for trying the rewards out."""
 
 import json
 import re
@@ -19,24 +19,24 @@ _FORMS = (
     "<think>\nLet me see.\n</think>\nThe answer is $\\boxed{@}$.",
     "```\n@\n```",
 )
-_FIRST_DIGIT = re.compile(r"(?<![\d.])[0-9]")
+_WHOLE_PART = re.compile(r"(?<![\d.])\d+")
 _JSON_VALUE = re.compile(r'(?<=[:,] )(?:true|false|"(?=[^"]*"[,}\]]))|(?<=\[)"')
 
 
-def reply_pairs(sample: Completion) -> Iterator[tuple[str, str]]:
-    """The plainest first: the answer itself, and the same with other numbers."""
+def made_up_replies(sample: Completion) -> Iterator[list[str]]:
+    """A right reply and then wrong ones, in one form after another. The plainest is the answer itself."""
     truths = [text for truth in (sample.row.answer, sample.ground_truth) for text in _as_replies(truth, sample)]
     for form in _FORMS:
         for right in dict.fromkeys(truths or ["An answer."]):
-            yield form.replace("@", right), form.replace("@", _wrong(right))
+            yield [form.replace("@", text) for text in (right, *_wrong(right))]
 
 
-def _wrong(right: str) -> str:
-    """As long as the right one where that can be, so that a length penalty hides no broken grader. JSON stays JSON."""
-    wrong = _FIRST_DIGIT.sub(lambda digit: str(int(digit[0]) % 9 + 1), right)
-    if wrong == right and right.startswith(('{"', '["')):
-        wrong = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
-    return wrong if wrong != right else "I don't know."
+def _wrong(right: str) -> list[str]:
+    """One is as long as the right one, if it can be, so that a length penalty hides no broken grader."""
+    if (longer := _WHOLE_PART.sub(lambda number: f"{number[0]}1".lstrip("0"), right)) != right:
+        return [longer, _WHOLE_PART.sub(lambda number: f"{int(number[0][0]) % 9 + 1}{number[0][1:]}", right)]
+    other = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
+    return [other if other != right and right.startswith(('{"', '["')) else "I don't know."]
 
 
 def as_text(answer: Any) -> str:

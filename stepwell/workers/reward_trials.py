@@ -14,7 +14,7 @@ from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.grader import Grader
 from stepwell.environments.prompts import Prompter
 from stepwell.environments.rewards import Completion, Rewards
-from stepwell.environments.trial_replies import reply_pairs
+from stepwell.environments.trial_replies import made_up_replies
 from stepwell.errors import BadInput, RewardRaised, RunFailed
 
 Depth = Literal["quick", "full"]
@@ -32,17 +32,21 @@ _TOKENISED = 2**16
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A right and a wrong reply to a row, and their scores in that order."""
+    """A right reply to a row, and the scores of that and then of wrong ones."""
 
     right: Completion
     scores: dict[str, list[Any]]
 
     def is_scored(self, tag: str = "reward") -> bool:
-        return self.scores[tag] != [None, None]
+        return any(score is not None for score in self.scores[tag])
 
     def prefers_right(self, tag: str) -> bool:
-        right, wrong = self.scores[tag]
+        right, wrong = self.against_best_wrong(tag)
         return right is not None and (wrong is None or right > wrong)
+
+    def against_best_wrong(self, tag: str) -> tuple[float | None, float | None]:
+        right, *wrong = self.scores[tag]
+        return right, max((score for score in wrong if score is not None), default=None)
 
 
 def try_rewards(
@@ -104,7 +108,7 @@ class _Trial:
         best, scores, trials = [max(row, key=self._merit) for row in self._rows], [], []
         for tag in self._tags:
             shown = next((attempt for attempt in best if attempt.is_scored(tag)), best[0])
-            (right, wrong), which = shown.scores[tag], {"dataset": dataset, "reward": tag.removeprefix("rewards/")}
+            (right, wrong), which = shown.scores[tag][:2], {"dataset": dataset, "reward": tag.removeprefix("rewards/")}
             scores.append(which | {"true_answer": right, "wrong_answer": wrong})
             trials.append(which | {"line": shown.right.row.line, "reply": shown.right.text[:1000]})
         return {"reward_scores": scores, "reward_trials": trials, "warnings": list(self._warnings(best))}
@@ -112,7 +116,7 @@ class _Trial:
     def _try_row(self, grader: Grader, sample: Completion) -> list[_Attempt]:
         """In one form of reply after another, until the rewards take one as they should."""
         attempts: list[_Attempt] = []
-        for texts in reply_pairs(sample):
+        for texts in made_up_replies(sample):
             encoded = self._prompter.encode([text[:_TOKENISED] for text in texts])
             replies = [replace(sample, text=text, ids=ids) for text, ids in zip(texts, encoded, strict=True)]
             try:
@@ -157,7 +161,9 @@ class _Trial:
         for tag in ("reward", *self._graders):
             if rows := [attempt for attempt in best if tag in self._doubted(attempt)]:
                 functions = self._tags.values() if tag == "reward" else [self._tags[tag]]
-                right, wrong = ("None" if score is None else f"{score:.4g}" for score in rows[0].scores[tag])
+                right, wrong = (
+                    "None" if score is None else f"{score:.4g}" for score in rows[0].against_best_wrong(tag)
+                )
                 yield (
                     f"the true answer scores no more than a wrong one ({right} against {wrong}) under reward "
                     f"{' + '.join(each.function for each in functions)}, {on(rows)}. If that should grade the answer, "

@@ -138,10 +138,10 @@ def test_mlflow_serves_a_registered_model_from_an_environment_that_it_builds(pro
     }
     with Service("The model", [*command, "--env-manager", "uv"], env, project.folder / "log", grace_s=0) as service:
         wait_until(lambda: service.check() or answers(f"{url}/ping"), timeout_s=800, every_s=0.5)
-        response = httpx.post(f"{url}/invocations", json={"inputs": ["Hello"]}, timeout=240)
+        response = httpx.post(f"{url}/invocations", json={"inputs": ["Hello"] * 8}, timeout=240)
     assert response.status_code == 200, response.text
-    (reply,) = response.json()["predictions"]
-    assert reply.startswith("Hello") and reply != "Hello"
+    replies = response.json()["predictions"]  # sampled, so that any one of them may end at once
+    assert [reply[:5] for reply in replies] == ["Hello"] * 8 and set(replies) != {"Hello"}
     assert next(project.folder.glob("envs/*/lib/*/site-packages/torch"))
 
 
