@@ -33,7 +33,8 @@ def made_up_replies(sample: Completion) -> Iterator[list[str]]:
 
 def _wrong(right: str) -> list[str]:
     """One is as long as the right one, if it can be, so that a length penalty hides no broken grader."""
-    if (longer := _WHOLE_PART.sub(lambda number: f"{number[0]}1".lstrip("0"), right)) != right:
+    zeros = "" if right.isdecimal() else "0"  # JSON allows no leading ones
+    if (longer := _WHOLE_PART.sub(lambda number: f"{number[0]}1".lstrip(zeros), right)) != right:
         return [longer, _WHOLE_PART.sub(lambda number: f"{int(number[0][0]) % 9 + 1}{number[0][1:]}", right)]
     other = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
     return [other if other != right and right.startswith(('{"', '["')) else "I don't know."]
