@@ -21,9 +21,9 @@ from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
 from stepwell.dataplane.weights import RawTensor, Version, publish_weights, pull_weights
 from stepwell.startup import collect_garbage_less_often
-from stepwell.workers.base import WorkerSetup
-from stepwell.workers.fleet import Fleet
-from stepwell.workers.ray_cluster import RayCluster
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.ray_cluster import RayCluster
 
 SAMPLES, TOKENS, GROUP, REPEATS = 4096, 2048, 8, 9
 COLUMNS = {"ids": "i4", "mask": "i4", "logprobs": "f4", "reference": "f4", "advantages": "f4"}
@@ -79,7 +79,7 @@ class Mover:
 
 @contextmanager
 def store_of(backend):
-    from stepwell.workers.ray_runtime import RayRuntime
+    from stepwell.workers.cluster.ray_runtime import RayRuntime
 
     recipe = load_recipe("quickstart", [f"data_plane.backend={backend}"])
     with tempfile.TemporaryDirectory() as folder:

@@ -15,8 +15,8 @@ from harness import NOISE_REWARD, machine, start, tiny_model, watch
 
 from stepwell.algorithms.advantages import grpo_advantages
 from stepwell.algorithms.packing import Shape, plan_trees
-from stepwell.configs.algorithm import AdvantageEstimator
-from stepwell.dataplane.sharding import plan_shards
+from stepwell.algorithms.sharding import plan_shards
+from stepwell.configs.algorithm import AdvantageEstimatorConfig
 from stepwell.records.journal import Journal
 
 
@@ -25,7 +25,7 @@ def plan(samples: int, ranks: int) -> float:
     rng, groups = random.Random(0), [i // 16 for i in range(samples)]
     prompts, replies = [100 + group % 400 for group in groups], [rng.randint(1, 4000) for _ in groups]
     began = time.perf_counter()
-    grpo_advantages([rng.random() for _ in groups], groups, AdvantageEstimator())
+    grpo_advantages([rng.random() for _ in groups], groups, AdvantageEstimatorConfig())
     shard = plan_shards(groups, prompts, replies, ranks)[0]
     plan_trees([Shape(groups[i], prompts[i], replies[i]) for i in shard], 8192)
     return time.perf_counter() - began

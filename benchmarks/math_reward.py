@@ -10,7 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.grader import Grader
 from stepwell.environments.rewards import Completion
 from stepwell.environments.rows import Row
@@ -41,7 +41,7 @@ CASES = (
 def main(file: str) -> None:
     solutions = [json.loads(line)["answer"] for line in Path(file).read_text().splitlines()]
     rows = [Row(line, "", solution, {}) for line, solution in enumerate(solutions, 1)]
-    with closing(Grader(Env.model_validate({"rewards": ["math"]}), {})) as grader:
+    with closing(Grader(EnvConfig.model_validate({"rewards": ["math"]}), {})) as grader:
         grader.score([Completion(rows[0], file, rows[0].answer)])  # waits for the process to start
         for name, edit, expected in CASES:
             began = time.perf_counter()

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from stepwell.flows.policy import Policy
     from stepwell.flows.train import train
     from stepwell.records.views import RunResult
-    from stepwell.workers.messages import Sample
-    from stepwell.workers.objective import LossInputs
-    from stepwell.workers.trainer import TrainerWorker
+    from stepwell.workers.actors.trainer import TrainerWorker
+    from stepwell.workers.training.objective import LossInputs
+    from stepwell.workers.training.sample import Sample
 
 __all__ = [
     "BadInput",
@@ -35,12 +35,12 @@ __all__ = [
 
 # Imported on first use: Prefect alone takes seconds.
 _LAZY = {
-    "LossInputs": "workers.objective",
+    "LossInputs": "workers.training.objective",
     "Policy": "flows.policy",
     "Recipe": "configs.recipe",
     "RunResult": "records.views",
-    "Sample": "workers.messages",
-    "TrainerWorker": "workers.trainer",
+    "Sample": "workers.training.sample",
+    "TrainerWorker": "workers.actors.trainer",
     "load_recipe": "configs.loader",
     "train": "flows.train",
 }

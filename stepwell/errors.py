@@ -48,3 +48,7 @@ class DataLost(Recoverable):
 
 class RewardRaised(Recoverable):
     """A reward function raised. The message ends with the user's own traceback."""
+
+
+class Gone(Exception):
+    """A worker's process has ended, or something that it needs has. The driver replaces it."""

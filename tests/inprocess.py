@@ -12,17 +12,17 @@ from matplotlib.figure import Figure
 from prefect import flow
 
 from stepwell.environments.rewards import Rewards
-from stepwell.errors import DataLost
+from stepwell.errors import DataLost, Gone
 from stepwell.flows.claim import claim_folder
 from stepwell.flows.inputs import Staged
 from stepwell.flows.loop import train_to_the_end
 from stepwell.flows.session import open_run
 from stepwell.records import files
 from stepwell.records.tracking.picture import draw
-from stepwell.tasks.observer import Audience, Observer
-from stepwell.workers.placement import Request
-from stepwell.workers.preflight import preflight
-from stepwell.workers.runtime import Gone, Host, Node, Outcome, Unanswered
+from stepwell.tasks.callbacks import Callback, CallbackList
+from stepwell.workers.checks.preflight import preflight
+from stepwell.workers.cluster.placement import Request
+from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
 
 
 class DriverKilled(BaseException):
@@ -84,28 +84,28 @@ class Actor:
             service.__exit__()
 
 
-class Shelves(list):
+class StoreShards(list):
     def call(self, method, arguments):
         if any(self[n].state != "alive" for n in arguments):
             raise DataLost("the store is gone")
         return {n: getattr(self[n].host._worker, method)(argument) for n, argument in arguments.items()}
 
-    def lend(self, content):
-        return Lent(content.copy(), self[0].runtime.running)
+    def share(self, content):
+        return SharedRef(content.copy(), self[0].runtime.running)
 
 
 @dataclass
-class Lent:
+class SharedRef:
     content: object
-    lender: Actor
+    owner: Actor
 
     def read(self):
-        if self.lender.state == "dies":
-            raise DataLost("a value was lost with the worker that lent it")
+        if self.owner.state == "dies":
+            raise DataLost("a value was lost with the worker that wrote it")
         return self.content
 
 
-class Runtime(Observer):
+class Runtime(Callback):
     """Also the record of what happened."""
 
     def __init__(self, faults, draws=False):
@@ -126,7 +126,7 @@ class Runtime(Observer):
 
     @property
     def stored(self):
-        return self.current("store").host._worker.shelf.parcels
+        return self.current("store").host._worker.shard.buffers
 
     def warn(self, text):
         self.warnings.append(text)
@@ -144,8 +144,8 @@ class Runtime(Observer):
     def replace_lost_nodes(self):
         pass
 
-    def shelves_in(self, actors):
-        return Shelves(actors)
+    def store_shards(self, actors):
+        return StoreShards(actors)
 
     def close(self):
         pass
@@ -166,11 +166,11 @@ class Runtime(Observer):
         elif victim == "driver":
             self.driver_is_dead = True
         elif kind == "loses keys":
-            self.current("store").host._worker.shelf.sweep("")
+            self.current("store").host._worker.shard.sweep("")
         elif kind == "damages values":
-            for parcel in self.stored.values():
-                for _, end in parcel.places.values():
-                    (parcel.loan.content if parcel.loan else parcel.content)[end - 1] ^= 1
+            for buffer in self.stored.values():
+                for _, end in buffer.places.values():
+                    (buffer.ref.content if buffer.ref else buffer.content)[end - 1] ^= 1
         else:
             self.current(victim).state = kind
 
@@ -195,11 +195,11 @@ def without_ray(runtime):
 
     with (
         mock.patch("stepwell.flows.session.RayCluster"),
-        mock.patch("stepwell.workers.ray_runtime.RayRuntime", return_value=runtime),
+        mock.patch("stepwell.workers.cluster.ray_runtime.RayRuntime", return_value=runtime),
         # Deadlines count ticks, so they run out without any waiting.
-        mock.patch("stepwell.workers.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),
+        mock.patch("stepwell.workers.cluster.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),
         mock.patch.object(Staged, "preflight", lambda self, **_: preflight(self.recipe, self.inputs, self.data)),
-        mock.patch("stepwell.workers.scorer.Grader", GraderHere),
+        mock.patch("stepwell.workers.actors.scorer.Grader", GraderHere),
         mock.patch("stepwell.records.tracking.mirror.draw", draw if runtime.draws else lambda _: Figure((0.1, 0.1))),
         mock.patch.object(files, "write_once", write_with_faults),
     ):
@@ -209,12 +209,12 @@ def without_ray(runtime):
 def train(recipe, run_dir, *faults, fork=None, began=None, runtime=None, resuming=False):
     """Needs the `prefect` fixture. Returns the runtime."""
     runtime = runtime or Runtime(faults)
-    audience = Audience(runtime)
+    callbacks = CallbackList(runtime)
 
     @flow
     def in_process():
-        with claim_folder(recipe, run_dir, audience, fork, resuming=resuming) as claim, ExitStack() as session:
-            runtime.run = session.enter_context(open_run(claim, audience))
+        with claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim, ExitStack() as session:
+            runtime.run = session.enter_context(open_run(claim, callbacks))
             try:
                 train_to_the_end(runtime.run, session, began or time.monotonic())
             except DriverKilled:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stepwell.flows.services.prefect_server import answers
-from stepwell.workers.keeper import Service
+from stepwell.processes.supervisor import Service
 from tests.project import free_port
 
 _OLD = ["mlflow-skinny==3.3.2", "alembic", "flask", "graphene", "pandas<3", "sqlalchemy<2.1"]

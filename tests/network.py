@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.workers.keeper import Service
+from stepwell.processes.supervisor import Service
 from tests.project import wait_until
 
 RAY = {

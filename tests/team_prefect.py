@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from stepwell.workers.keeper import Service
+from stepwell.processes.supervisor import Service
 
 AUTH, KEY, HEADERS = "team:hunter2", "pnu_hunter3", {"X-Team": "hunter4"}
 

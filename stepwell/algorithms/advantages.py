@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median_low
 
-from stepwell.configs.algorithm import AdvantageEstimator
+from stepwell.configs.algorithm import AdvantageEstimatorConfig
 
 EPSILON = 1e-6
 RELATIVE_TOLERANCE = 1e-9
@@ -28,7 +28,7 @@ def are_equal(rewards: Collection[float], size: float | None = None) -> bool:
 
 
 def grpo_advantages(
-    rewards: Sequence[float | None], groups: Sequence[int], estimator: AdvantageEstimator
+    rewards: Sequence[float | None], groups: Sequence[int], estimator: AdvantageEstimatorConfig
 ) -> list[float | None]:
     """Each reward against its group's. An unscorable sample (None) stays None and joins no baseline."""
     advantages: list[float | None] = [None] * len(rewards)
@@ -43,7 +43,7 @@ def gdpo_advantages(
     scores: Mapping[str, Sequence[float | None]],
     weights: Sequence[Mapping[str, float]],
     groups: Sequence[int],
-    estimator: AdvantageEstimator,
+    estimator: AdvantageEstimatorConfig,
     is_scored: Sequence[bool] | None = None,
 ) -> list[float | None]:
     """Each function's scores against the group's, then their sum, by each sample's weights, against the batch's.
@@ -67,7 +67,7 @@ def gdpo_advantages(
         cancels = all(abs(math.fsum(terms[i])) <= residue for i in members)
         for i in members:
             sums[i] = (0.0 if cancels else math.fsum(terms[i])) if is_scored[i] else None
-    whitened = grpo_advantages(sums, [0] * len(sums), AdvantageEstimator())
+    whitened = grpo_advantages(sums, [0] * len(sums), AdvantageEstimatorConfig())
     # Under leave-one-out the batch's mean is not 0, and must not become a signal in groups that have none.
     with_signal = {group for group, total in zip(groups, sums, strict=True) if total}
     return [a if a is None or group in with_signal else 0.0 for a, group in zip(whitened, groups, strict=True)]
@@ -91,7 +91,7 @@ def clip(advantage: float | None, low: float | None, high: float | None) -> floa
     return min(max(advantage, -math.inf if low is None else low), math.inf if high is None else high)
 
 
-def _within_group(rewards: list[float], estimator: AdvantageEstimator) -> list[float]:
+def _within_group(rewards: list[float], estimator: AdvantageEstimatorConfig) -> list[float]:
     count, size = len(rewards), _largest(rewards)
     if are_equal(rewards):
         return [0.0] * count

@@ -7,13 +7,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stepwell.configs.loss import Loss
+from stepwell.configs.loss import LossConfig
 
 MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0
 
 
-def token_weights(reply_lengths: Sequence[int], config: Loss) -> list[float]:
+def token_weights(reply_lengths: Sequence[int], config: LossConfig) -> list[float]:
     """What one token of each reply counts for in the mean over a whole optimizer batch.
 
     With these weights, micro-batch losses add up to the batch's loss however it is split.
@@ -25,7 +25,7 @@ def token_weights(reply_lengths: Sequence[int], config: Loss) -> list[float]:
 
 
 def clipped_loss(
-    current: Tensor, old: Tensor, advantages: Tensor, reply_lengths: Sequence[int], config: Loss
+    current: Tensor, old: Tensor, advantages: Tensor, reply_lengths: Sequence[int], config: LossConfig
 ) -> tuple[Tensor, Tensor]:
     """The policy's loss per token, and where a clip takes effect."""
     if config.disable_ppo_ratio:
@@ -44,7 +44,7 @@ def clipped_loss(
     return losses, is_clipped
 
 
-def importance_weights(old: Tensor, sampler: Tensor, reply_lengths: Sequence[int], config: Loss) -> Tensor:
+def importance_weights(old: Tensor, sampler: Tensor, reply_lengths: Sequence[int], config: LossConfig) -> Tensor:
     """What corrects each token for having been drawn by the sampler, and not by the old policy."""
     if not config.use_importance_sampling_correction:
         return torch.ones_like(old)

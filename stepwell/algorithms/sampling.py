@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell.configs.policy import Sampling
+from stepwell.configs.policy import SamplingConfig
 
 
 class Logprobs(NamedTuple):
@@ -18,7 +18,7 @@ class Logprobs(NamedTuple):
     """Over the whole vocabulary."""
 
 
-def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig | None) -> tuple[Tensor, Tensor]:
     """One token per row and its logprob, by inverse CDF from float64 `uniforms` in [0, 1). None is greedy."""
     if sampling is None:
         tokens = logits.argmax(-1)
@@ -33,7 +33,7 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling | None) -> tuple
     return tokens, _pick(logprobs, tokens)
 
 
-def token_logprobs(logits: Tensor, tokens: Tensor, sampling: Sampling) -> Logprobs:
+def token_logprobs(logits: Tensor, tokens: Tensor, sampling: SamplingConfig) -> Logprobs:
     """The differentiable logprobs of one given token per row."""
     logits = _scale(logits, sampling)
     full = _pick(logits.log_softmax(-1), tokens)
@@ -44,11 +44,11 @@ def token_logprobs(logits: Tensor, tokens: Tensor, sampling: Sampling) -> Logpro
     return Logprobs(_pick(logits.masked_fill(dropped, -math.inf).log_softmax(-1), tokens), full)
 
 
-def _scale(logits: Tensor, sampling: Sampling) -> Tensor:
+def _scale(logits: Tensor, sampling: SamplingConfig) -> Tensor:
     return logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature
 
 
-def dropped_tokens(logits: Tensor, sampling: Sampling) -> Tensor | None:
+def dropped_tokens(logits: Tensor, sampling: SamplingConfig) -> Tensor | None:
     """The tokens that top-k and then top-p remove. Ties with the last kept token stay."""
     vocabulary = logits.shape[-1]
     top_k = min(sampling.top_k or vocabulary, vocabulary)

@@ -2,10 +2,10 @@
 
 import math
 
-from stepwell.configs.policy import Scheduler
+from stepwell.configs.policy import SchedulerConfig
 
 
-def learning_rate(peak: float, config: Scheduler, step: int, last_step: int) -> float:
+def learning_rate(peak: float, config: SchedulerConfig, step: int, last_step: int) -> float:
     """The step after the warm-up has the whole rate, and the one after the decay's last has `min_lr`."""
     done, warmup = step - 1, config.warmup_steps
     if done < warmup:

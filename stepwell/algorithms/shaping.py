@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 from stepwell.algorithms.advantages import are_equal, group_members
-from stepwell.configs.algorithm import RewardScaling, RewardShaping
+from stepwell.configs.algorithm import RewardScalingConfig, RewardShapingConfig
 
 
-def scale(reward: float | None, config: RewardScaling) -> float | None:
+def scale(reward: float | None, config: RewardScalingConfig) -> float | None:
     if reward is None or not config.enabled:
         return reward
     share = (reward - config.source_min) / (config.source_max - config.source_min)
     return config.target_min + min(1.0, max(0.0, share)) * (config.target_max - config.target_min)
 
 
-def shape(reward: float | None, length: int, is_cut_off: bool, config: RewardShaping, longest: int) -> float | None:
+def shape(
+    reward: float | None, length: int, is_cut_off: bool, config: RewardShapingConfig, longest: int
+) -> float | None:
     """`longest` stands in for a `max_response_length` that is not set."""
     if reward is None or not config.enabled:
         return reward

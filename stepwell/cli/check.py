@@ -19,9 +19,9 @@ def check(args: Namespace) -> None:
     from stepwell.environments.trial_replies import as_text  # after the recipe, whose errors should be instant
     from stepwell.flows.inputs import stage_inputs
     from stepwell.records.plan import last_by_epochs
-    from stepwell.tasks.observer import Observer
+    from stepwell.tasks.callbacks import Callback
 
-    with library_noise_captured(), stage_inputs(recipe, Observer()) as staged:
+    with library_noise_captured(), stage_inputs(recipe, Callback()) as staged:
         found = staged.preflight(try_rewards="full")
     data, model = staged.inputs.data, staged.inputs.model
     counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}

@@ -8,8 +8,8 @@ from stepwell.cli.watch import watching
 from stepwell.configs.loader import load_recipe, override_recipe
 from stepwell.errors import BadInput
 from stepwell.flows.inputs import stage_inputs
+from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
-from stepwell.flows.turns import jumping_the_queue
 from stepwell.records.exports import damaged_export
 from stepwell.records.journal import Journal
 
@@ -33,12 +33,14 @@ def evaluate(args: Namespace) -> None:
         if not recipe.data.has_validation and recipe.data.train:
             view.warn("the recipe has no data.validation, so the rows come from data.train.")
             recipe = override_recipe(recipe, ["data.validation=${data.train}"])
-        with stage_inputs(recipe, view) as staged, jumping_the_queue(), prefect_api() as api:
+        with stage_inputs(recipe, view) as staged, ahead_of_queue(), prefect_api() as api:
             from stepwell.flows import evaluate as flows  # imports Prefect, while its server starts
-            from stepwell.flows.here import run_here
+            from stepwell.flows.in_process import run_in_process
 
             name, parameters = f"eval-{recipe.name}", {"config": recipe.public()}
-            result = run_here(api, flows.evaluate, name, parameters, lambda: flows.evaluate_in_flow(staged, view), view)
+            result = run_in_process(
+                api, flows.evaluate, name, parameters, lambda: flows.evaluate_in_flow(staged, view), view
+            )
     if args.json:
         print(result.model_dump_json())
         return

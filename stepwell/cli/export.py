@@ -20,7 +20,7 @@ def export(args: Namespace) -> None:
         folder = _checked_target(args, journal)
         view.stage(f"Rebuilding the weights after step {args.step}")
         # This command drives nothing, and so is the one that may import torch.
-        export_step = pkgutil.resolve_name("stepwell.workers.rebuild:export_step")
+        export_step = pkgutil.resolve_name("stepwell.workers.actors.rebuild:export_step")
         try:
             export_step(journal, args.step, folder, args.adapter, view.warn, args.dtype)
         except OSError as error:

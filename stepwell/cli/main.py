@@ -123,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _clear_leftovers() -> None:
-    from stepwell.workers.leftovers import clear_leftovers
+    from stepwell.processes.leases import clear_leftovers
 
     if ended := clear_leftovers():
         print(f"Ended {ended} processes that a killed stepwell command had left behind.", file=sys.stderr)

@@ -15,10 +15,10 @@ from stepwell.cli.noise import Capture
 from stepwell.cli.text import duration, printable
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 
 
-class TerminalView(Observer):
+class TerminalView(Callback):
     def __init__(self, capture: Capture, *, plain: bool = False, on_stderr: bool = False) -> None:
         self._capture = capture
         self._output = capture.errors if on_stderr else capture.terminal

@@ -13,10 +13,10 @@ from stepwell.configs.released import stable_settings
 from stepwell.errors import BadInput
 from stepwell.flows.home import runs_folder
 from stepwell.flows.inputs import stage_inputs
+from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
-from stepwell.flows.turns import jumping_the_queue
 from stepwell.records.journal import Journal
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 
 
 def sweep(args: Namespace) -> None:
@@ -30,11 +30,11 @@ def sweep(args: Namespace) -> None:
     with watching(how_to_go_on=lambda _: "The same command goes on with the sweep.") as view:
         view.stage("Checking the inputs")
         for recipe in {repr((r.policy.model_name, r.data, r.env)): r for r in recipes.values()}.values():
-            with stage_inputs(recipe, Observer()):
+            with stage_inputs(recipe, Callback()):
                 pass
-        with jumping_the_queue(), prefect_api() as api:
+        with ahead_of_queue(), prefect_api() as api:
             from stepwell.flows import sweep as flows  # imports Prefect, while its server starts
-            from stepwell.flows.here import run_here
+            from stepwell.flows.in_process import run_in_process
 
             trials = [flows.Trial(settings=settings, config=recipe) for settings, recipe in recipes.items()]
 
@@ -44,4 +44,4 @@ def sweep(args: Namespace) -> None:
                 flows.raise_if_any_failed(standings)
 
             parameters = {"trials": [trial.model_dump(mode="json") for trial in trials], "sweep_dir": str(folder)}
-            run_here(api, flows.sweep, folder.name, parameters, train_all, view)
+            run_in_process(api, flows.sweep, folder.name, parameters, train_all, view)

@@ -5,11 +5,11 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from stepwell.configs.base import Section
-from stepwell.configs.loss import Loss
-from stepwell.configs.policy import Optimizer, Sampling
+from stepwell.configs.loss import LossConfig
+from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 
 
-class AdvantageEstimator(Section):
+class AdvantageEstimatorConfig(Section):
     """How rewards become advantages."""
 
     name: Literal["grpo", "reinforce_plus_plus", "gdpo"] = "grpo"
@@ -30,7 +30,7 @@ class AdvantageEstimator(Section):
         return self
 
 
-class RewardScaling(Section):
+class RewardScalingConfig(Section):
     """Clamps rewards to a range, and maps that to another."""
 
     enabled: bool = False
@@ -53,7 +53,7 @@ class RewardScaling(Section):
         return self
 
 
-class RewardShaping(Section):
+class RewardShapingConfig(Section):
     """Penalties for long replies, after scaling."""
 
     enabled: bool = False
@@ -77,7 +77,7 @@ class RewardShaping(Section):
         return self
 
 
-class AsyncGrpo(Section):
+class AsyncGrpoConfig(Section):
     """Overlapping generation with training."""
 
     enabled: bool = False
@@ -86,7 +86,7 @@ class AsyncGrpo(Section):
     """An upper bound on how many steps old a batch may be. Batches are always exactly one step old."""
 
 
-class Grpo(Section):
+class GrpoConfig(Section):
     """Batch shape, run length and validation."""
 
     num_prompts_per_step: int = Field(4, ge=1)
@@ -99,15 +99,15 @@ class Grpo(Section):
     """End earlier, with the step that completes this many passes over the data."""
     seed: int = 42
     """Decides the prompt order and every sampled token."""
-    adv_estimator: AdvantageEstimator = AdvantageEstimator()
+    adv_estimator: AdvantageEstimatorConfig = AdvantageEstimatorConfig()
     """How rewards become advantages."""
     advantage_clip_low: float | None = Field(None, le=0)
     """No advantage is below this."""
     advantage_clip_high: float | None = Field(None, ge=0)
     """No advantage is above this."""
-    reward_scaling: RewardScaling = RewardScaling()
+    reward_scaling: RewardScalingConfig = RewardScalingConfig()
     """Clamps rewards to a range, and maps that to another."""
-    reward_shaping: RewardShaping = RewardShaping()
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
     """Penalties for long replies, after scaling."""
     overlong_filtering: bool = False
     """Replies that were cut off count in the baseline, but not in the loss."""
@@ -121,7 +121,7 @@ class Grpo(Section):
     """Each draw has this many times `num_prompts_per_step` prompts."""
     max_rollout_turns: int = Field(1, ge=1)
     """The most replies in one conversation with `env.environment` or `env.tools`."""
-    async_grpo: AsyncGrpo = AsyncGrpo()
+    async_grpo: AsyncGrpoConfig = AsyncGrpoConfig()
     """Overlapping generation with training."""
     val_period: int = Field(0, ge=0)
     """Validate every this many steps; 0 means only at the start and the end."""
@@ -156,10 +156,10 @@ class Grpo(Section):
 class UpdateSettings(Section):
     """All that decides an update, besides the weights and the batch. Each commit stores it for replay."""
 
-    optimizer: Optimizer
+    optimizer: OptimizerConfig
     max_grad_norm: float | None
-    loss: Loss
-    sampling: Sampling
+    loss: LossConfig
+    sampling: SamplingConfig
     global_batch_size: int | None
     micro_batch_tokens: int
     logprob_chunk_size: int

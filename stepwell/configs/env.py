@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from stepwell.configs.base import Section
 
 
-class Reward(Section):
+class RewardConfig(Section):
     """One reward function."""
 
     function: str = Field(min_length=1)
@@ -27,10 +27,10 @@ class Reward(Section):
         return {"function": value} if isinstance(value, str) else value
 
 
-class Env(Section):
+class EnvConfig(Section):
     """How replies are scored, and what answers them in a conversation of several turns."""
 
-    rewards: tuple[Reward, ...] = ()
+    rewards: tuple[RewardConfig, ...] = ()
     """A reply's reward is their weighted sum; the first measures accuracy. A mixture's datasets may have their own."""
     try_rewards: bool = True
     """Before a new run, score a few made-up replies, and refuse it if all are unscorable. `check` does so too."""

@@ -116,7 +116,7 @@ def _rules(node: Schema, definitions: Schema, *, in_list: bool) -> Schema:
         rules["properties"] = {name: _rules(each, definitions, in_list=in_list) for name, each in members}
     if kind := rules.get("type"):
         is_number = kind in ("integer", "number")
-        rules["type"] = [kind, "string"] if is_number or node.get("title") == "Reward" else [kind]
+        rules["type"] = [kind, "string"] if is_number or node.get("title") == "RewardConfig" else [kind]
         rules |= _number_as_text(node) if is_number else {}
     return rules
 

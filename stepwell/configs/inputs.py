@@ -5,12 +5,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from stepwell.configs.base import Section
-from stepwell.configs.env import Reward
+from stepwell.configs.env import RewardConfig
 
 _NAME = r"^\w[\w.-]*$"
 
 
-class Rows(Section):
+class RowsConfig(Section):
     """Where rows come from, and how they become prompts."""
 
     train: str | None = Field(None, min_length=1)
@@ -39,21 +39,21 @@ class Rows(Section):
         return self
 
 
-class Dataset(Rows):
+class DatasetConfig(RowsConfig):
     """One dataset of a mixture. The settings that it leaves null are those of `data`."""
 
     name: str = Field(pattern=_NAME)
     """Names its metrics."""
     weight: float = Field(1.0, gt=0)
     """Its share of the prompts, relative to the others' and whatever its size."""
-    rewards: tuple[Reward, ...] = ()
+    rewards: tuple[RewardConfig, ...] = ()
     """Its own reward functions; empty means `env.rewards`."""
 
 
-class Data(Rows):
+class DataConfig(RowsConfig):
     """Where prompts and answers come from."""
 
-    mixture: tuple[Dataset, ...] = ()
+    mixture: tuple[DatasetConfig, ...] = ()
     """Several datasets, in place of `train`."""
 
     @model_validator(mode="after")
@@ -69,11 +69,11 @@ class Data(Rows):
         return self
 
     @property
-    def datasets(self) -> list[Dataset]:
+    def datasets(self) -> list[DatasetConfig]:
         """Complete in themselves. Without a mixture there is one, whose name is empty."""
-        shared = {key: getattr(self, key) for key in Rows.model_fields}
+        shared = {key: getattr(self, key) for key in RowsConfig.model_fields}
         found = []
-        for each in self.mixture or [Dataset.model_construct(name="")]:
+        for each in self.mixture or [DatasetConfig.model_construct(name="")]:
             own = each.model_dump(include=set(shared), exclude_none=True)
             own |= {"split_validation_size": None} if each.validation not in (None, "auto") else {}
             found.append(each.model_copy(update=shared | own))

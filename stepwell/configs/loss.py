@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from stepwell.configs.base import Section
 
 
-class Loss(Section):
+class LossConfig(Section):
     """The clipped policy-gradient loss."""
 
     ratio_clip_min: float = Field(0.2, ge=0, le=1)

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from stepwell.configs.base import Section
 
 
-class Mooncake(Section):
+class MooncakeConfig(Section):
     """The Mooncake store."""
 
     master: str | None = Field(None, pattern=r"^\S+:\d{1,5}$")
@@ -25,19 +25,19 @@ class Mooncake(Section):
         return self
 
 
-class DataPlane(Section):
+class DataPlaneConfig(Section):
     """How rollouts and weights move between workers."""
 
     backend: Literal["simple", "mooncake"] = "simple"
     """The store."""
     capacity_gib: float | None = Field(None, gt=0)
     """The most that the store holds on each node; null means enough for the weights and a step's attempts."""
-    mooncake: Mooncake = Mooncake()
+    mooncake: MooncakeConfig = MooncakeConfig()
     """The Mooncake store."""
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
-        if self.backend != "mooncake" and self.mooncake.model_dump() != Mooncake().model_dump():
+        if self.backend != "mooncake" and self.mooncake.model_dump() != MooncakeConfig().model_dump():
             raise ValueError("should have `backend: mooncake` for the settings under `mooncake` to apply")
         return self
 
@@ -49,7 +49,7 @@ RANKING_METRICS = (
 )
 
 
-class Checkpointing(Section):
+class CheckpointingConfig(Section):
     """What is saved, and for how long."""
 
     save_period: int = Field(10, ge=1)
@@ -83,7 +83,7 @@ class Checkpointing(Section):
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-class Deadlines(Section):
+class DeadlinesConfig(Section):
     """Seconds after which a worker counts as hung, and is replaced."""
 
     heartbeat: float = Field(60, ge=2)
@@ -106,18 +106,18 @@ class Deadlines(Section):
     """For one call from the driver to the store."""
 
 
-class Recovery(Section):
+class RecoveryConfig(Section):
     """Automatic retries."""
 
     max_attempts: int = Field(3, ge=1)
     """Attempts per step, the first included."""
     backoff_s: float = Field(0.5, ge=0)
     """Seconds before the first retry. Each further wait is twice as long, up to a minute."""
-    deadlines: Deadlines = Deadlines()
+    deadlines: DeadlinesConfig = DeadlinesConfig()
     """When a worker counts as hung."""
 
 
-class Cluster(Section):
+class ClusterConfig(Section):
     """Where workers run."""
 
     address: str | None = None
@@ -130,7 +130,7 @@ class Cluster(Section):
     """CPU threads of a model's worker; null means `OMP_NUM_THREADS`, or else its share of the node's cores."""
 
 
-class Mlflow(Section):
+class MlflowConfig(Section):
     """What MLflow is told."""
 
     experiment_name: str = Field("stepwell", min_length=1)
@@ -152,10 +152,10 @@ class Mlflow(Section):
         return value
 
 
-class Logger(Section):
+class LoggerConfig(Section):
     """Where the run is reported."""
 
     num_samples: int = Field(4, ge=0, le=64)
     """Replies per step that are kept for display."""
-    mlflow: Mlflow = Mlflow()
+    mlflow: MlflowConfig = MlflowConfig()
     """What MLflow is told."""

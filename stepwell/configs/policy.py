@@ -9,7 +9,7 @@ from stepwell.configs.base import Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Parallel(Section):
+class ParallelConfig(Section):
     """How the trainer is laid out. It has data x pipeline x context x tensor ranks, a GPU each."""
 
     data: int = Field(1, ge=1)
@@ -42,7 +42,7 @@ class Parallel(Section):
         return self
 
 
-class Lora(Section):
+class LoraConfig(Section):
     """Training low-rank adapters instead of the model's own weights."""
 
     enabled: bool = False
@@ -61,7 +61,7 @@ class Lora(Section):
         return self
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     """AdamW, with fp32 moments."""
 
     lr: float = Field(5e-6, ge=0)
@@ -74,7 +74,7 @@ class Optimizer(Section):
     """Added to the denominator."""
 
 
-class Scheduler(Section):
+class SchedulerConfig(Section):
     """How the learning rate changes from step to step."""
 
     name: Literal["constant", "linear", "cosine"] = "constant"
@@ -97,7 +97,7 @@ class Scheduler(Section):
         return self
 
 
-class Tokenizer(Section):
+class TokenizerConfig(Section):
     """How messages become text."""
 
     chat_template: str | None = Field(None, min_length=1)
@@ -106,7 +106,7 @@ class Tokenizer(Section):
     """Arguments for the template, such as `enable_thinking: false`."""
 
 
-class Sampling(Section):
+class SamplingConfig(Section):
     """The distribution that replies are drawn from. The model's own generation config has no say."""
 
     temperature: float = Field(1.0, gt=0)
@@ -117,7 +117,7 @@ class Sampling(Section):
     """Sample from this many likeliest tokens; null means all."""
 
 
-class Vllm(Section):
+class VllmConfig(Section):
     """The vLLM engine."""
 
     tensor_parallel_size: int = Field(1, ge=1)
@@ -128,14 +128,14 @@ class Vllm(Section):
     """Do without CUDA graphs and compilation: a quicker start and slower decoding. On a CPU it always does."""
 
 
-class Colocated(Section):
+class ColocatedConfig(Section):
     """Whether generators share the trainer's GPUs, and take turns with it."""
 
     enabled: bool | None = None
     """null means only if there are too few GPUs for one each."""
 
 
-class Generation(Sampling):
+class GenerationConfig(SamplingConfig):
     """How replies are generated."""
 
     backend: Literal["transformers", "vllm"] = "transformers"
@@ -150,40 +150,40 @@ class Generation(Sampling):
     """Replies decoded at once. Lower it if the generator runs out of memory."""
     replicas: int = Field(1, ge=1)
     """Generator workers. Each takes a share of the prompts."""
-    colocated: Colocated = Colocated()
+    colocated: ColocatedConfig = ColocatedConfig()
     """Whether generators share the trainer's GPUs, and take turns with it."""
     weight_sync: Literal["data_plane", "collective"] = "data_plane"
     """How weights reach the generators. `collective` is a direct broadcast, and needs separate GPUs."""
-    vllm_cfg: Vllm = Vllm()
+    vllm_cfg: VllmConfig = VllmConfig()
     """The vLLM engine."""
     vllm_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for `vllm.LLM`."""
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
-        if self.backend != "vllm" and (self.vllm_kwargs or self.vllm_cfg.model_dump() != Vllm().model_dump()):
+        if self.backend != "vllm" and (self.vllm_kwargs or self.vllm_cfg.model_dump() != VllmConfig().model_dump()):
             raise ValueError("should have `backend: vllm` for `vllm_cfg` and `vllm_kwargs` to apply")
         return self
 
     @property
-    def sampling(self) -> Sampling:
-        return Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+    def sampling(self) -> SamplingConfig:
+        return SamplingConfig(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
 
 
-class Policy(Section):
+class PolicyConfig(Section):
     """The model, how it is trained and how it is sampled."""
 
     model_name: str = Field(min_length=1)
     """The starting model: a Hugging Face hub id, a folder, or `models:/NAME@ALIAS` in MLflow."""
     revision: str | None = None
     """Branch, tag or commit of a hub model. A run stays on the commit that it started with."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerConfig = OptimizerConfig()
     """AdamW's settings."""
-    scheduler: Scheduler = Scheduler()
+    scheduler: SchedulerConfig = SchedulerConfig()
     """How the learning rate changes from step to step."""
-    tokenizer: Tokenizer = Tokenizer()
+    tokenizer: TokenizerConfig = TokenizerConfig()
     """How messages become text."""
-    generation: Generation = Generation()
+    generation: GenerationConfig = GenerationConfig()
     """How replies are generated."""
     max_total_sequence_length: int = Field(512, ge=2)
     """Most tokens in a prompt plus its reply."""
@@ -201,13 +201,13 @@ class Policy(Section):
     """Use deterministic kernels, which exact recovery needs; null means yes on CPU and no on GPU."""
     backend: Literal["torch", "megatron"] = "torch"
     """The training engine."""
-    parallel: Parallel = Parallel()
+    parallel: ParallelConfig = ParallelConfig()
     """How the trainer is laid out over ranks."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     cpu_offload: bool = False
     """Keep the master weights, their gradients and the optimizer in main memory, not on the GPU."""
-    lora: Lora = Lora()
+    lora: LoraConfig = LoraConfig()
     """Training low-rank adapters instead of the model's own weights."""
     worker_extension_cls: str | None = Field(None, min_length=1)
     """Your subclass of `stepwell.TrainerWorker`, as `file.py:Class` or `package.module.Class`."""

@@ -4,14 +4,21 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from stepwell.configs.algorithm import Grpo, UpdateSettings
+from stepwell.configs.algorithm import GrpoConfig, UpdateSettings
 from stepwell.configs.base import Section
-from stepwell.configs.env import Env
-from stepwell.configs.inputs import Data
-from stepwell.configs.loss import Loss
-from stepwell.configs.operations import RANKING_METRICS, Checkpointing, Cluster, DataPlane, Logger, Recovery
-from stepwell.configs.policy import Policy
-from stepwell.configs.schedule import Schedule
+from stepwell.configs.env import EnvConfig
+from stepwell.configs.inputs import DataConfig
+from stepwell.configs.loss import LossConfig
+from stepwell.configs.operations import (
+    RANKING_METRICS,
+    CheckpointingConfig,
+    ClusterConfig,
+    DataPlaneConfig,
+    LoggerConfig,
+    RecoveryConfig,
+)
+from stepwell.configs.policy import PolicyConfig
+from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
 
@@ -20,27 +27,27 @@ class Recipe(Section):
 
     name: str = Field("run", pattern=r"^\w[\w.-]*$", max_length=100)
     """Names the run's folder and its entries in the UIs. A recipe file's own name is the default."""
-    policy: Policy
+    policy: PolicyConfig
     """The model, how it is trained and how it is sampled."""
-    data: Data
+    data: DataConfig
     """Where prompts and answers come from."""
-    env: Env = Env()
+    env: EnvConfig = EnvConfig()
     """How replies are scored."""
-    grpo: Grpo = Grpo()
+    grpo: GrpoConfig = GrpoConfig()
     """Batch shape, run length and validation."""
-    loss_fn: Loss = Loss()
+    loss_fn: LossConfig = LossConfig()
     """The clipped policy-gradient loss."""
-    data_plane: DataPlane = DataPlane()
+    data_plane: DataPlaneConfig = DataPlaneConfig()
     """How rollouts and weights move between workers."""
-    checkpointing: Checkpointing = Checkpointing()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
     """What is saved, and for how long."""
-    recovery: Recovery = Recovery()
+    recovery: RecoveryConfig = RecoveryConfig()
     """Automatic retries."""
-    cluster: Cluster = Cluster()
+    cluster: ClusterConfig = ClusterConfig()
     """Where workers run."""
-    logger: Logger = Logger()
+    logger: LoggerConfig = LoggerConfig()
     """Where the run is reported."""
-    schedule: Schedule = Schedule()
+    schedule: ScheduleConfig = ScheduleConfig()
     """When `stepwell up` starts a new run of the recipe."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Free for your own code. A reward function with an argument named `extra` receives it."""
@@ -127,7 +134,7 @@ class Recipe(Section):
         return self
 
     @property
-    def envs(self) -> dict[str, Env]:
+    def envs(self) -> dict[str, EnvConfig]:
         """By dataset, with that dataset's rewards."""
         datasets = self.data.datasets
         return {
@@ -172,7 +179,7 @@ class Recipe(Section):
             "precision",
             "deterministic",
         }
-        return self.model_copy(update={"policy": Policy(**policy.model_dump(include=kept)), "cluster": cluster})
+        return self.model_copy(update={"policy": PolicyConfig(**policy.model_dump(include=kept)), "cluster": cluster})
 
     def public(self) -> dict[str, Any]:
         """The settings as plain data with secrets masked: the only form that is stored or shown."""

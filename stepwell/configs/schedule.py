@@ -9,7 +9,7 @@ from pydantic import field_validator
 from stepwell.configs.base import Section
 
 
-class Schedule(Section):
+class ScheduleConfig(Section):
     """When `stepwell up` starts a new run of the recipe."""
 
     cron: str | None = None

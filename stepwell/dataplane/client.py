@@ -6,11 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwell.dataplane.codec import Encoded, check_size, decode
-from stepwell.dataplane.meta import KVBatchMeta
+from stepwell.dataplane.meta import Columns, KVBatchMeta, sample_of
 from stepwell.dataplane.stores.protocol import Store
-
-Columns = Mapping[str, Sequence[Any]]
-"""One group's rows by column. A column with a single row, such as the prompt, holds for every sample."""
 
 
 class DataPlaneClient:
@@ -18,11 +15,11 @@ class DataPlaneClient:
         self._store = store
         self._traffic: Counter[str] = Counter()
 
-    def put(self, values: Mapping[str, Sequence[Any]], *, lent: bool = False) -> None:
+    def put(self, values: Mapping[str, Sequence[Any]], *, by_reference: bool = False) -> None:
         """Writes each list of rows under its key."""
         started = time.perf_counter()
         encoded = {key: check_size(Encoded(rows), key) for key, rows in values.items()}
-        self._store.put(encoded, lent=lent)
+        self._store.put(encoded, by_reference=by_reference)
         self._count("put", started, [value.size for value in encoded.values()])
 
     def get(self, keys: Sequence[str]) -> list[list[Any]]:
@@ -70,7 +67,3 @@ class DataPlaneClient:
     def _count(self, operation: str, started: float, sizes: list[int]) -> None:
         moved = {"bytes": sum(sizes), "keys": len(sizes), "seconds": time.perf_counter() - started}
         self._traffic.update(moved | {f"{operation}/{name}": value for name, value in moved.items()})
-
-
-def sample_of(columns: Columns, row: int) -> dict[str, Any]:
-    return {name: rows[row if len(rows) > 1 else 0] for name, rows in columns.items()}

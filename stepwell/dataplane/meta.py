@@ -5,6 +5,13 @@ from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, Self
 
+Columns = Mapping[str, Sequence[Any]]
+"""One group's rows by column. A column with a single row, such as the prompt, holds for every sample."""
+
+
+def sample_of(columns: Columns, row: int) -> dict[str, Any]:
+    return {name: rows[row if len(rows) > 1 else 0] for name, rows in columns.items()}
+
 
 class SampleKey(NamedTuple):
     """Where a sample is stored: a group's values share a prefix, and hold one row per sample."""

@@ -13,7 +13,7 @@ from stepwell.errors import DataLost
 
 BUCKET_BYTES = 16 * 2**20
 _BUCKETS_PER_CALL = 8
-"""A call to a shelf takes as long as moving a bucket does."""
+"""A call to a shard takes as long as moving a bucket does."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def publish_weights(
     entries: list[tuple[str, str, tuple[int, ...], int]] = []
     buckets, count = enumerate(_fill_buckets(tensors, bucket_bytes, entries)), 0
     while some := {f"{prefix}/{number}": pieces for number, pieces in islice(buckets, _BUCKETS_PER_CALL)}:
-        client.put(some, lent=True)
+        client.put(some, by_reference=True)
         count += len(some)
     client.put({f"{prefix}/manifest": [{"version": asdict(version), "buckets": count, "tensors": entries}]})
 

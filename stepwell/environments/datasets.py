@@ -47,7 +47,7 @@ class DatasetInfo(BaseModel, frozen=True):
         return row.file or next((part.source for part in self.parts if part.name == row.dataset), self.source)
 
 
-def copy_datasets(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
+def copy_datasets(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetInfo]:
     """Checks every row, and writes each split to `folder`."""
     with ExitStack() as stack:
         copies: dict[Split, _Copy] = {}
@@ -73,7 +73,7 @@ def copy_datasets(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
         return {split: copy.info() for split, copy in copies.items()}
 
 
-def describe_copies(data: inputs.Data, folder: Path) -> dict[Split, DatasetInfo]:
+def describe_copies(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetInfo]:
     """What `copy_datasets` returned for the files that are in `folder` now. Raises `ValueError` for a broken line."""
     found: dict[Split, DatasetInfo] = {}
     datasets = {each.name: each for each in data.datasets}
@@ -136,7 +136,7 @@ class _LookAhead:
         return [columns for _, columns in self._waiting]
 
 
-def _check(source: str, split: Split, dataset: inputs.Dataset, section: str) -> Iterator[_Checked]:
+def _check(source: str, split: Split, dataset: inputs.DatasetConfig, section: str) -> Iterator[_Checked]:
     name, found = [dataset.name] if dataset.name else [], False
     for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
         ending = _ending("" if file == source else file, dataset.name)

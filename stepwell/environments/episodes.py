@@ -7,7 +7,7 @@ from numbers import Real
 from types import ModuleType
 from typing import Any
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.cells import BadRow
 from stepwell.environments.messages import Messages, as_messages
 from stepwell.environments.rows import Row
@@ -19,7 +19,7 @@ from stepwell.errors import BadInput, RunFailed
 class World:
     """A recipe's tools and environment."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: EnvConfig) -> None:
         modules: dict[str, ModuleType] = {}
         self.toolbox = Toolbox([import_named(spec, "env.tools", modules) for spec in env.tools])
         self.kind = import_named(env.environment, "env.environment", modules) if env.environment else None

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from stepwell.configs.env import Reward
+from stepwell.configs.env import RewardConfig
 from stepwell.configs.secrets import is_masked
 from stepwell.environments import user_files
 from stepwell.environments.built_in.base import BuiltIn
@@ -65,7 +65,7 @@ def import_reward(spec: str, modules: dict[str, ModuleType]) -> Callable[..., An
     return function
 
 
-def with_args(reward: Reward, found: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+def with_args(reward: RewardConfig, found: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function to call, and the fixed arguments to call it with."""
     label = f"reward {reward.function}"
     if is_masked(reward.args):
@@ -88,7 +88,7 @@ def with_args(reward: Reward, found: Callable[..., Any]) -> tuple[Callable[..., 
     return found, dict(reward.args)
 
 
-def _refuse_unknown(reward: Reward, known: list[str]) -> None:
+def _refuse_unknown(reward: RewardConfig, known: list[str]) -> None:
     if unknown := [name for name in reward.args if name not in known]:
         offer = f"It takes {', '.join(known)}" if known else "It takes none"
         raise BadInput(f"reward {reward.function}: unknown argument {unknown[0]!r} in `args`. {offer}.")

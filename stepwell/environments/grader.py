@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.output import Output, OutputLimit
 from stepwell.environments.rewards import Began, Completion, Rewards, Scored, as_tags
 from stepwell.errors import BadInput, RewardRaised, StepwellError
@@ -28,7 +28,7 @@ OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
 class Grader:
     """`Rewards`, with the hard limit `env.timeout_s` on each call."""
 
-    def __init__(self, env: Env, extra: dict[str, Any], *, is_trial: bool = False) -> None:
+    def __init__(self, env: EnvConfig, extra: dict[str, Any], *, is_trial: bool = False) -> None:
         """What a call prints past `OUTPUT_LIMIT` is left out of the log. In a trial, it ends the call as bad input."""
         self._env, self._extra, self._is_trial = env, extra, is_trial
         self._start()

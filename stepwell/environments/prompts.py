@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from stepwell.configs.policy import Tokenizer
+from stepwell.configs.policy import TokenizerConfig
 from stepwell.environments.chat_template import ChatTemplate
 from stepwell.environments.messages import Messages
 from stepwell.environments.tokenizer import has_only_tekken, load_tokenizer
@@ -28,7 +28,11 @@ _HOW_TO_CALL = (
 
 class Prompter:
     def __init__(
-        self, model_dir: Path, settings: Tokenizer, tools: Sequence[dict[str, Any]] = (), today: date | None = None
+        self,
+        model_dir: Path,
+        settings: TokenizerConfig,
+        tools: Sequence[dict[str, Any]] = (),
+        today: date | None = None,
     ) -> None:
         """`today` is the date that the chat template is told."""
         self._tokenizer = load_tokenizer(model_dir)

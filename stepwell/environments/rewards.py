@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from stepwell.configs.env import Env, Reward
+from stepwell.configs.env import EnvConfig, RewardConfig
 from stepwell.configs.secrets import is_masked
 from stepwell.environments.built_in import clock
 from stepwell.environments.built_in.base import BuiltIn
@@ -129,7 +129,12 @@ class RewardFunction:
     """One sample per call, or, with an argument named `completions` or `solution_strs`, the whole batch as lists."""
 
     def __init__(
-        self, reward: Reward, found: Callable[..., Any], extra: dict[str, Any], runner: asyncio.Runner, limit_s: float
+        self,
+        reward: RewardConfig,
+        found: Callable[..., Any],
+        extra: dict[str, Any],
+        runner: asyncio.Runner,
+        limit_s: float,
     ) -> None:
         self._label = label = reward.function
         self._runner, self._limit_s, self._format = runner, limit_s, reward.completion_format
@@ -343,7 +348,7 @@ def _source_around(function: Any) -> str:
 class Rewards:
     """A recipe's reward functions."""
 
-    def __init__(self, env: Env, extra: dict[str, Any]) -> None:
+    def __init__(self, env: EnvConfig, extra: dict[str, Any]) -> None:
         modules: dict[str, ModuleType] = {}
         runner = asyncio.Runner()  # one loop for good: async clients are bound to theirs
         self._env = env
@@ -371,7 +376,7 @@ class Rewards:
         return as_tags(self._env, results)
 
 
-def as_tags(env: Env, results: dict[str, list[Scored]]) -> dict[str, list[float | None]]:
+def as_tags(env: EnvConfig, results: dict[str, list[Scored]]) -> dict[str, list[float | None]]:
     """`reward`, `rewards/NAME` for each function, and what the functions logged."""
     tags = {"reward": [_weighted_sum(env, each) for each in zip(*results.values(), strict=True)]}
     for name, own in results.items():
@@ -381,7 +386,7 @@ def as_tags(env: Env, results: dict[str, list[Scored]]) -> dict[str, list[float 
     return tags
 
 
-def _weighted_sum(env: Env, results: Sequence[Scored]) -> float | None:
+def _weighted_sum(env: EnvConfig, results: Sequence[Scored]) -> float | None:
     """None, never 0, if a function failed to score the reply or if all of them skipped it."""
     terms = []
     for reward, result in zip(env.rewards, results, strict=True):

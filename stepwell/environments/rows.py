@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.configs.inputs import Rows
+from stepwell.configs.inputs import RowsConfig
 from stepwell.environments.cells import BadRow, as_text, lettered, parsed
 from stepwell.environments.final_messages import are_clearly_starts, are_starts
 from stepwell.environments.messages import Messages, as_messages
@@ -44,7 +44,7 @@ def too_deep(where: str) -> BadInput:
     return BadInput(f"{where}: is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def column_names(settings: Rows) -> frozenset[str]:
+def column_names(settings: RowsConfig) -> frozenset[str]:
     """The columns that a row may be asked for, in lower case."""
     keys = [*PROMPT_KEYS, *ANSWER_KEYS, settings.prompt_key, settings.answer_key, *_fields(settings.prompt_template)]
     return frozenset(name.strip().lower() for key in keys if key for name in (key, key.partition(".")[0]))
@@ -54,7 +54,7 @@ class RowShape:
     """Which columns to use. The first row of a file decides. `section` is where the recipe has the settings."""
 
     def __init__(
-        self, settings: Rows, section: str, first: dict[str, Any], look_ahead: Callable[[], list[dict[str, Any]]]
+        self, settings: RowsConfig, section: str, first: dict[str, Any], look_ahead: Callable[[], list[dict[str, Any]]]
     ) -> None:
         """`look_ahead` gives the few rows that follow the one being read."""
         self._settings, self._section, self._template = settings, section, settings.prompt_template

@@ -27,9 +27,9 @@ from stepwell.records.plan import last_step
 from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, set_aside_damaged_export
 from stepwell.records.retention import check_can_go_on
 from stepwell.records.schema import Header
-from stepwell.tasks.observer import Observer
-from stepwell.workers.model_files import loadable_files
-from stepwell.workers.user_code import extension_code
+from stepwell.tasks.callbacks import Callback
+from stepwell.workers.actors.user_code import extension_code
+from stepwell.workers.models.files import loadable_files
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Claim:
         has_records = not step or bool(self.journal.commits.whole(step) and self.journal.seals.whole(step))
         return has_records and step == self.num_steps
 
-    def begin(self, observer: Observer) -> None:
+    def begin(self, callback: Callback) -> None:
         journal, recipe, inputs = self.journal, self.staged.recipe, self.staged.inputs
         journal.remove_partials()
         if before := journal.starts.last():
             for name, digest in inputs.reward_code.items():
                 if before.inputs.reward_code and before.inputs.reward_code.get(name) != digest:
-                    observer.warn(f"{name} has changed. Batches that are already sealed keep their rewards.")
+                    callback.warn(f"{name} has changed. Batches that are already sealed keep their rewards.")
         else:
             self._create()
         for file in self.staged.data.iterdir():
@@ -89,7 +89,7 @@ class Claim:
 def claim_folder(
     recipe: Recipe,
     run_dir: str | Path | None,
-    observer: Observer,
+    callback: Callback,
     fork: ForkPoint | None = None,
     *,
     resuming: bool = False,
@@ -99,7 +99,7 @@ def claim_folder(
     A run that is `resuming` takes its own copy of the data. Otherwise the sources are read, and compared with that.
     """
     with ExitStack() as stack:
-        journal = stack.enter_context(_locked(Path(run_dir), fork, observer)) if run_dir else None
+        journal = stack.enter_context(_locked(Path(run_dir), fork, callback)) if run_dir else None
         earlier = journal if journal and journal.starts.numbers() else fork.journal if fork else None
         takes_own_data = False
         if earlier:
@@ -108,11 +108,11 @@ def claim_folder(
             refuse_moved_files(recipe, stored, earlier, f"stepwell {command}")
             takes_own_data = stored.public()["data"] == recipe.public()["data"] and (resuming or _is_data_gone(recipe))
             if takes_own_data and not resuming:
-                observer.warn(f"the data's files are gone, so the copy in {earlier.data} is used.")
-        staged = stack.enter_context(stage_inputs(recipe, observer, earlier, takes_own_data=takes_own_data))
+                callback.warn(f"the data's files are gone, so the copy in {earlier.data} is used.")
+        staged = stack.enter_context(stage_inputs(recipe, callback, earlier, takes_own_data=takes_own_data))
         if fork:
             fork.check_fits(recipe, staged.inputs)
-        journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, observer), fork, observer))
+        journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, callback), fork, callback))
         if reason := _why_another_run(journal, staged, fork):
             raise BadInput(reason)
         if origin := journal if journal.starts.numbers() else earlier:
@@ -121,14 +121,14 @@ def claim_folder(
         if journal.starts.numbers():
             if not claim.is_complete() or damaged_export(journal):
                 check_can_go_on(journal)
-            set_aside_damaged_export(journal, observer.warn)
+            set_aside_damaged_export(journal, callback.warn)
         yield claim
 
 
-def open_for_reading(folder: str | Path, observer: Observer) -> Journal:
+def open_for_reading(folder: str | Path, callback: Callback) -> Journal:
     """For a command that starts from a stored run."""
     journal = Journal.existing(folder)
-    repair_if_idle(journal, find_model, observer.warn)
+    repair_if_idle(journal, find_model, callback.warn)
     return journal
 
 
@@ -156,7 +156,7 @@ def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -
     )
 
 
-def _default_folder(staged: Staged, fork: ForkPoint | None, observer: Observer) -> Path:
+def _default_folder(staged: Staged, fork: ForkPoint | None, callback: Callback) -> Path:
     runs, name = runs_folder(), staged.recipe.name
     suffixes = (folder.name.removeprefix(f"{name}-") for folder in runs.glob(f"{name}-*"))
     numbers = sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
@@ -166,12 +166,12 @@ def _default_folder(staged: Staged, fork: ForkPoint | None, observer: Observer) 
                 (end := journal.ending()) and (end.state == "completed" or had_no_signal(end))
             ):
                 continue
-            repair_if_idle(journal, find_model, observer.warn)
+            repair_if_idle(journal, find_model, callback.warn)
             last_start(journal)
             if bool(journal.header().parent) == bool(fork) and not _why_another_run(journal, staged, fork):
                 return journal.folder
         except RunFailed as error:
-            observer.warn(f"{journal.folder} is passed over: {error}")
+            callback.warn(f"{journal.folder} is passed over: {error}")
         except BadInput:  # of a newer release, or one that never began
             continue
     candidates = (runs / f"{name}-{number}" for number in itertools.count(max(numbers, default=0) + 1))
@@ -179,7 +179,7 @@ def _default_folder(staged: Staged, fork: ForkPoint | None, observer: Observer) 
 
 
 @contextmanager
-def _locked(folder: Path, fork: ForkPoint | None, observer: Observer) -> Iterator[Journal]:
+def _locked(folder: Path, fork: ForkPoint | None, callback: Callback) -> Iterator[Journal]:
     journal = Journal(user_path(folder).resolve())
     folder, is_new = journal.folder, not journal.folder.exists()
     with ExitStack() as stack:
@@ -197,7 +197,7 @@ def _locked(folder: Path, fork: ForkPoint | None, observer: Observer) -> Iterato
         except OSError as error:
             raise BadInput(f"can't use {folder} as a run folder: {error.strerror}. Choose another --run-dir.") from None
         try:
-            repair(journal, find_model, observer.warn)
+            repair(journal, find_model, callback.warn)
             if journal.has_work() and not (fork and fork.was_being_copied_to(journal)):
                 last_start(journal)  # without one the folder would be taken for an abandoned start, and emptied
             yield journal

@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from stepwell.configs import form
 from stepwell.configs.recipe import Recipe
-from stepwell.configs.schedule import Schedule
+from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
 TERMINAL = "terminal"
@@ -39,7 +39,7 @@ class Registration(BaseModel, frozen=True):
     name: str | None = None
     """The recipe's name. The terminal's deployments have no recipe."""
     settings: dict[str, Any] = {}
-    schedule: Schedule = Schedule()
+    schedule: ScheduleConfig = ScheduleConfig()
     owner: str | None = None
     """The id of the `STEPWELL_HOME` whose `stepwell up` serves it, since several may share a server."""
     paused_by_up: bool = False
@@ -161,7 +161,7 @@ def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) ->
         description=is_generated[0] if is_generated else "",
         name=stored.name,
         settings=form.as_shown(config),
-        schedule=Schedule.model_construct(**schedule),
+        schedule=ScheduleConfig.model_construct(**schedule),
         paused_by_up=stored.paused,
     )
 
@@ -217,12 +217,12 @@ def _merge_schedules(
         client.create_deployment_schedules(stored.id, [_to_create(new.schedule)])
 
 
-def _is(stored: DeploymentSchedule, schedule: Schedule) -> bool:
+def _is(stored: DeploymentSchedule, schedule: ScheduleConfig) -> bool:
     rule = stored.schedule
     return isinstance(rule, CronSchedule) and (rule.cron, rule.timezone) == (schedule.cron, schedule.timezone)
 
 
-def _to_create(schedule: Schedule) -> DeploymentScheduleCreate:
+def _to_create(schedule: ScheduleConfig) -> DeploymentScheduleCreate:
     return DeploymentScheduleCreate(
         schedule=CronSchedule(cron=str(schedule.cron), timezone=schedule.timezone), active=True, slug=_SLUG
     )

@@ -18,19 +18,19 @@ from stepwell.errors import BadInput, Recoverable, RunFailed
 from stepwell.flows.inputs import Staged, stage_inputs
 from stepwell.flows.parameters import recipe_of_flow_run
 from stepwell.flows.prefect_client import UNREACHABLE, impatient
-from stepwell.flows.reporting.ending import saying_how_it_ends, skipped
+from stepwell.flows.reporting.ending import reporting_final_state, skipped
+from stepwell.flows.run_queue import Skipped
 from stepwell.flows.session import start_fleet
-from stepwell.flows.train import deployed_run_in_turn
-from stepwell.flows.turns import Skipped
+from stepwell.flows.train import queued_if_deployed
+from stepwell.processes.leases import scratch_folder
 from stepwell.records import files, markdown
 from stepwell.records.journal import Journal
-from stepwell.tasks.observer import Audience, Observer
+from stepwell.tasks.callbacks import Callback, CallbackList
 from stepwell.tasks.phase import parent_task
 from stepwell.tasks.repair import note_recoveries
 from stepwell.tasks.run import Run
 from stepwell.tasks.validate import answer_validation_rows
-from stepwell.workers.leftovers import scratch_folder
-from stepwell.workers.ray_cluster import RayCluster
+from stepwell.workers.cluster.ray_cluster import RayCluster
 
 
 class Evaluation(BaseModel, frozen=True):
@@ -62,16 +62,16 @@ def evaluate(config: Recipe, overrides: str | None = None) -> Any:
         config: The recipe.
         overrides: Any other settings, one `key=value` on each line.
     """
-    with saying_how_it_ends():
+    with reporting_final_state():
         recipe = recipe_of_flow_run(config, overrides).without_trainer()
         try:
-            with deployed_run_in_turn(), stage_inputs(recipe, Observer()) as staged:
-                return evaluate_in_flow(staged, Observer())
+            with queued_if_deployed(), stage_inputs(recipe, Callback()) as staged:
+                return evaluate_in_flow(staged, Callback())
         except Skipped:
             return skipped()
 
 
-def evaluate_in_flow(staged: Staged, observer: Observer) -> Evaluation:
+def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
     recipe = staged.recipe
     if "validation" not in staged.inputs.data:
         key = "data.mixture.0.validation" if recipe.data.mixture else "data.validation"
@@ -79,17 +79,17 @@ def evaluate_in_flow(staged: Staged, observer: Observer) -> Evaluation:
     with ExitStack() as stack:
         # Here and not in the system's temporary folder, which a cluster's other nodes can't see.
         folder = stack.enter_context(scratch_folder(".stepwell-eval-", Path.cwd()))
-        journal, audience = Journal(folder), Audience(observer)
+        journal, callbacks = Journal(folder), CallbackList(callback)
         cluster = stack.enter_context(RayCluster(recipe.cluster))
-        audience.stage("Checking prompts and rewards")
+        callbacks.stage("Checking prompts and rewards")
         staged.preflight()
         files.link_tree(staged.data, journal.data)
         journal.logs.mkdir()
         roles = ["store", "generator", "scorer"]
         fleet = stack.enter_context(start_fleet(cluster, recipe, staged.inputs, journal.folder, roles))
-        audience.stage("Generating and scoring replies")
+        callbacks.stage("Generating and scoring replies")
         try:
-            batch = _answer(Run(recipe, staged.inputs, journal, 0, fleet, audience))
+            batch = _answer(Run(recipe, staged.inputs, journal, 0, fleet, callbacks))
         except Recoverable as error:
             raise RunFailed(f"gave up with recovery.max_attempts used up: {error}") from None
     evaluation = _measure(batch, recipe)

@@ -17,15 +17,15 @@ from stepwell.environments.output import Output, OutputLimit
 from stepwell.environments.sources import Split
 from stepwell.errors import BadInput, RunFailed, StepwellError
 from stepwell.flows.home import home, tracking_server
+from stepwell.processes.leases import scratch_folder
 from stepwell.records.files import file_digest, link_or_copy
 from stepwell.records.identity import last_start
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, ModelInfo
 from stepwell.records.tracking.registry import fetch_model
-from stepwell.tasks.observer import Observer
-from stepwell.workers.leftovers import scratch_folder
-from stepwell.workers.model_source import resolve_model, same_model_in
-from stepwell.workers.user_code import locate_extension, named_code
+from stepwell.tasks.callbacks import Callback
+from stepwell.workers.actors.user_code import locate_extension, named_code
+from stepwell.workers.models.source import resolve_model, same_model_in
 
 _OUTPUT_LIMIT = OutputLimit(lines=500_000, mebibytes=256)
 
@@ -53,7 +53,7 @@ class Staged:
         return report
 
     def _run_preflight(self, request: dict[str, Any]) -> dict[str, Any]:
-        command = [sys.executable, "-P", "-m", "stepwell.workers.preflight"]
+        command = [sys.executable, "-P", "-m", "stepwell.workers.checks.preflight"]
         limit_s, output = self.recipe.recovery.deadlines.startup, Output(_OUTPUT_LIMIT, forwards=False)
         with tempfile.TemporaryFile() as answer:  # not a pipe, which a process that the user's code forked would hold
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=answer, stderr=output.writer) as process:
@@ -88,7 +88,7 @@ def find_model(recipe: Recipe, pinned: ModelInfo | None = None) -> ModelInfo:
 
 @contextmanager
 def stage_inputs(
-    recipe: Recipe, observer: Observer, earlier: Journal | None = None, *, takes_own_data: bool = False
+    recipe: Recipe, callback: Callback, earlier: Journal | None = None, *, takes_own_data: bool = False
 ) -> Iterator[Staged]:
     """The quick checks, the cheapest first. The model's name means what it meant to the `earlier` run."""
     for reward in (reward for env in recipe.envs.values() for reward in env.rewards):
@@ -98,34 +98,34 @@ def stage_inputs(
     sources = [Path(spec.rpartition(":")[0]) for spec in named_code(recipe)]
     reward_code = {file.name: file_digest(file) for file in sources if file.suffix == ".py" and file.is_file()}
     with scratch_folder("stepwell-data-") as folder:
-        observer.stage("Reading the data")
+        callback.stage("Reading the data")
         try:
-            kept = _take_own_data(recipe, earlier, folder, observer) if earlier and takes_own_data else None
+            kept = _take_own_data(recipe, earlier, folder, callback) if earlier and takes_own_data else None
             data = kept or copy_datasets(recipe.data, folder)
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
-        observer.stage(f"Fetching {recipe.policy.model_name}")
+        callback.stage(f"Fetching {recipe.policy.model_name}")
         has_goal = recipe.grpo.stop_at_validation_threshold is not None
         if (recipe.logger.mlflow.promote_to or has_goal) and "validation" not in data:
             key = "grpo.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
             raise BadInput(f"{key} needs validation rows. Name them with data.validation=FILE.")
-        model = _find_model_again(recipe, earlier, observer) if earlier else find_model(recipe)
+        model = _find_model_again(recipe, earlier, callback) if earlier else find_model(recipe)
         yield Staged(recipe, Inputs(model=model, data=data, reward_code=reward_code), folder)
 
 
-def _find_model_again(recipe: Recipe, earlier: Journal, observer: Observer) -> ModelInfo:
+def _find_model_again(recipe: Recipe, earlier: Journal, callback: Callback) -> ModelInfo:
     pinned = last_start(earlier).inputs.model
     try:
         return find_model(recipe, pinned)
     except StepwellError:
         if pinned.name != recipe.policy.model_name or not (copy := same_model_in(earlier.starting_model, pinned)):
             raise
-        observer.warn(f"{pinned.name} can't be fetched as the run began with it, so the copy in {copy.folder} is used.")
+        callback.warn(f"{pinned.name} can't be fetched as the run began with it, so the copy in {copy.folder} is used.")
         return copy
 
 
 def _take_own_data(
-    recipe: Recipe, earlier: Journal, folder: Path, observer: Observer
+    recipe: Recipe, earlier: Journal, folder: Path, callback: Callback
 ) -> dict[Split, DatasetInfo] | None:
     """None if it is damaged."""
     pinned, own_data = last_start(earlier).inputs, earlier.data
@@ -133,7 +133,7 @@ def _take_own_data(
     with suppress(OSError, ValueError):
         found = describe_copies(recipe.data, own_data)
     if any(split not in found or found[split].digest != info.digest for split, info in pinned.data.items()):
-        observer.warn(f"the run's copy of the data in {own_data} is damaged, and is rebuilt from its source.")
+        callback.warn(f"the run's copy of the data in {own_data} is damaged, and is rebuilt from its source.")
         return None
     for split in pinned.data:
         link_or_copy(own_data / f"{split}.jsonl", folder / f"{split}.jsonl")

@@ -7,40 +7,40 @@ from pathlib import Path
 from stepwell.configs.recipe import Recipe
 from stepwell.flows.claim import Claim, claim_folder
 from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
 from stepwell.flows.session import open_run
-from stepwell.flows.turns import jumping_the_queue
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
-from stepwell.tasks.observer import Audience, Observer
+from stepwell.tasks.callbacks import Callback, CallbackList
 
 
 def launch(
     recipe: Recipe,
     run_dir: str | Path | None,
-    observer: Observer,
+    callback: Callback,
     fork: ForkPoint | None = None,
     *,
     resuming: bool = False,
 ) -> views.RunResult:
-    began, audience = time.monotonic(), Audience(observer)
-    with claim_folder(recipe, run_dir, audience, fork, resuming=resuming) as claim:
+    began, callbacks = time.monotonic(), CallbackList(callback)
+    with claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim:
         if claim.is_complete():
-            return catch_up_views(claim, audience)
+            return catch_up_views(claim, callbacks)
         # Prefect's server, Ray and the workers start side by side. The flow then takes the run over.
-        with jumping_the_queue(), prefect_api() as api, ExitStack() as session:
-            run = session.enter_context(open_run(claim, audience))
-            audience.stage("Starting Prefect")
-            from stepwell.flows.here import run_here
+        with ahead_of_queue(), prefect_api() as api, ExitStack() as session:
+            run = session.enter_context(open_run(claim, callbacks))
+            callbacks.stage("Starting Prefect")
+            from stepwell.flows.in_process import run_in_process
             from stepwell.flows.loop import train_to_the_end
             from stepwell.flows.train import train
 
             name, parameters = run.journal.folder.name, {"config": recipe.public(), "run_dir": str(run.journal.folder)}
-            return run_here(api, train, name, parameters, lambda: train_to_the_end(run, session, began), observer)
+            return run_in_process(api, train, name, parameters, lambda: train_to_the_end(run, session, began), callback)
 
 
-def catch_up_views(claim: Claim, audience: Audience) -> views.RunResult:
+def catch_up_views(claim: Claim, callbacks: CallbackList) -> views.RunResult:
     """All that is left to do for a complete run: MLflow may have been down."""
-    audience.opened(claim.journal, claim.num_steps)
-    with MlflowView(claim.journal, audience):
+    callbacks.opened(claim.journal, claim.num_steps)
+    with MlflowView(claim.journal, callbacks):
         return views.result(claim.journal)

@@ -27,16 +27,16 @@ _is_alive = partial(lock.is_held, shared=True)
 
 
 @contextmanager
-def showing_life(flow_run_id: UUID) -> Iterator[None]:
+def holding_liveness_lock(flow_run_id: UUID) -> Iterator[None]:
     """The file stays afterwards, until the server is seen to know how the run ended."""
     # Shared, because Retry can start a process while the one before is still leaving.
     with lock.holding(home("live") / str(flow_run_id), shared=True):
         yield
 
 
-def show_life(flow_run_id: UUID) -> None:
+def hold_liveness_lock(flow_run_id: UUID) -> None:
     """For a process that was started for this run. Prefect reports the run's end only after our code has returned."""
-    _UNTIL_EXIT.enter_context(showing_life(flow_run_id))
+    _UNTIL_EXIT.enter_context(holding_liveness_lock(flow_run_id))
 
 
 def mark_crashed_runs() -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from prefect.runtime import deployment, flow_run
 
 from stepwell.flows.prefect_client import in_subflow
-from stepwell.flows.reporting.ending import saying_how_it_ends
+from stepwell.flows.reporting.ending import reporting_final_state
 from stepwell.flows.reporting.links import prefect_ui
 from stepwell.flows.reporting.page import PageArtifacts, PageLog
 from stepwell.flows.session import TimeLimitReached
@@ -28,9 +28,9 @@ def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunRes
         name = flow_run.name if deployment.id else None
         link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}", name=name)
         run.journal.prefect_links.append(link)
-        run.audience.members.append(log)
+        run.callbacks.members.append(log)
         log.opened(run.journal, run.num_steps)
-        run.audience.stage("Loading the model")
+        run.callbacks.stage("Loading the model")
         clock = _TimeLimit(run.recipe.checkpointing.time_limit_s, began)
         while (committed := run.journal.commits.last_number()) < run.num_steps and not clock.is_up:
             last = min(run.num_steps, (committed // STEPS_PER_SUBFLOW + 1) * STEPS_PER_SUBFLOW)
@@ -52,7 +52,7 @@ def _take_steps(run: Run, clock: "_TimeLimit", first: int, last: int) -> None:
                 clock.note_step(run.journal.metrics_of(n).get("timing/train/total_step_time", 0))
 
     if run.num_steps > STEPS_PER_SUBFLOW:
-        in_subflow("steps", f"steps {first}-{last}", saying_how_it_ends()(steps))
+        in_subflow("steps", f"steps {first}-{last}", reporting_final_state()(steps))
     else:
         steps()
 

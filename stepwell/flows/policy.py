@@ -13,8 +13,8 @@ from stepwell.flows.home import home
 from stepwell.flows.inputs import Staged, find_model
 from stepwell.flows.session import start_fleet
 from stepwell.records.schema import Inputs
-from stepwell.workers.messages import Sample
-from stepwell.workers.ray_cluster import RayCluster
+from stepwell.workers.cluster.ray_cluster import RayCluster
+from stepwell.workers.training.sample import Sample
 
 _UNUSED = {"data": {"train": "ages"}, "env": {"rewards": ["ages"]}}
 

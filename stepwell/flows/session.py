@@ -18,12 +18,12 @@ from stepwell.records.exports import exported_sizes
 from stepwell.records.journal import Journal
 from stepwell.records.schema import End, Inputs
 from stepwell.records.views import write_roster
-from stepwell.tasks.observer import Audience
+from stepwell.tasks.callbacks import CallbackList
 from stepwell.tasks.run import Run
-from stepwell.workers.base import WorkerSetup
-from stepwell.workers.fleet import Fleet
-from stepwell.workers.ray_cluster import RayCluster
-from stepwell.workers.roles import ROLES
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.ray_cluster import RayCluster
+from stepwell.workers.cluster.roles import ROLES
 
 _OPEN_PORTS = (
     "Mooncake's clients listen on all network interfaces, without authentication. Whoever reaches their ports can "
@@ -36,38 +36,38 @@ class TimeLimitReached(Exception):
 
 
 @contextmanager
-def open_run(claim: Claim, audience: Audience) -> Iterator[Run]:
+def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
     """The workers are still starting when this yields. Leaving it ends them and records how it went."""
     recipe, inputs, journal = claim.staged.recipe, claim.staged.inputs, claim.journal
     with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
-        check_tracking(recipe, audience)
-        audience.stage("Checking prompts and rewards")
+        check_tracking(recipe, callbacks)
+        callbacks.stage("Checking prompts and rewards")
         claim.staged.preflight(try_rewards="quick", has_begun=bool(journal.starts.numbers()))
-        claim.begin(audience)
+        claim.begin(callbacks)
         stack.enter_context(_recording_the_end(journal))
         write_roster(journal, [])
-        audience.opened(journal, claim.num_steps)
+        callbacks.opened(journal, claim.num_steps)
         views.enter_context(_logging_to(journal.logs / "driver.log"))
         if recipe.data_plane.backend == "mooncake":
-            audience.warn(_OPEN_PORTS)
-        audience.stage("Starting Ray")
+            callbacks.warn(_OPEN_PORTS)
+        callbacks.stage("Starting Ray")
         fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, list(ROLES)))
-        audience.members.append(views.enter_context(MlflowView(journal, audience)))
-        yield Run(recipe, inputs, journal, claim.num_steps, fleet, audience)
+        callbacks.members.append(views.enter_context(MlflowView(journal, callbacks)))
+        yield Run(recipe, inputs, journal, claim.num_steps, fleet, callbacks)
 
 
 def start_fleet(cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Path, roles: list[str]) -> closing[Fleet]:
     """Of `roles`, those that the recipe needs."""
     cluster.connect()
-    from stepwell.workers.ray_runtime import RayRuntime  # slow to import
+    from stepwell.workers.cluster.ray_runtime import RayRuntime  # slow to import
 
     sizes = {role: size for role in roles if (size := ROLES[role].size(recipe))}
     setup = WorkerSetup.here(recipe, inputs, folder, is_local=cluster.is_private)
     with ExitStack() as stack:
         runtime = RayRuntime(Journal(folder).logs, recipe, sizes, is_private=cluster.is_private)
         stack.callback(runtime.close)
-        takes_turns = runtime.request.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
-        setup = replace(setup, takes_turns=takes_turns and "generator" in sizes and "trainer" in sizes)
+        colocated = runtime.request.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
+        setup = replace(setup, colocated=colocated and "generator" in sizes and "trainer" in sizes)
         if "store" in sizes:
             nodes, model_dir = len(runtime.request.per_node), Path(inputs.model.folder)
             if "trainer" in sizes:

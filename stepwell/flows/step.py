@@ -71,4 +71,4 @@ def _take_stock(run: Run, version: Version, *, leaving: bool = False) -> None:
         validate(run, version)
     if version.number in run.checkpoints.steps():
         prune(run.journal, run.recipe.checkpointing)  # after validation, whose result ranks the checkpoint
-        run.audience.checkpointed(version.number)
+        run.callbacks.checkpointed(version.number)

@@ -16,15 +16,15 @@ from stepwell.configs.recipe import Recipe
 from stepwell.errors import RunFailed, StepwellError
 from stepwell.flows.home import tracking_server
 from stepwell.flows.prefect_client import UNREACHABLE, impatient, in_subflow
-from stepwell.flows.reporting.ending import saying_how_it_ends, skipped
+from stepwell.flows.reporting.ending import reporting_final_state, skipped
 from stepwell.flows.retry import is_retry, refuse_lost_sweep
-from stepwell.flows.train import deployed_run_in_turn, train_in_flow
-from stepwell.flows.turns import Skipped
+from stepwell.flows.run_queue import Skipped
+from stepwell.flows.train import queued_if_deployed, train_in_flow
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
 from stepwell.records.tracking.runs import log_ranking
 from stepwell.records.views import RunResult
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 
 _LAST_STEPS = 5
 _OUT_OF_TIME = "the time limit was reached"
@@ -63,12 +63,12 @@ def sweep(trials: list[Trial], sweep_dir: str) -> Any:
         trials: The recipes.
         sweep_dir: The folder that holds their run folders.
     """
-    with saying_how_it_ends():
+    with reporting_final_state():
         folder = Path(sweep_dir)
         refuse_lost_sweep(folder, [_run_dir(trial, folder) for trial in trials])
         try:
-            with deployed_run_in_turn():
-                standings = sweep_in_flow(trials, folder, Observer())
+            with queued_if_deployed():
+                standings = sweep_in_flow(trials, folder, Callback())
         except Skipped:
             return skipped()
         raise_if_any_failed(standings)
@@ -81,7 +81,7 @@ def raise_if_any_failed(standings: list[Standing]) -> None:
         raise RunFailed("\n".join([heading, *failed]))
 
 
-def sweep_in_flow(trials: list[Trial], folder: Path, observer: Observer) -> list[Standing]:
+def sweep_in_flow(trials: list[Trial], folder: Path, callback: Callback) -> list[Standing]:
     """The best first: by final accuracy, then by reward. One run's failure does not stop the others."""
     group = trials[0].config.logger.mlflow.group or f"{folder.name}-{_short_hash(str(folder))}"
     began, standings = time.monotonic(), list[Standing]()
@@ -89,8 +89,8 @@ def sweep_in_flow(trials: list[Trial], folder: Path, observer: Observer) -> list
         if standings and standings[-1].problem == _OUT_OF_TIME:
             standings.append(Standing(settings=trial.settings, run_dir=_run_dir(trial, folder), problem=_OUT_OF_TIME))
             continue
-        observer.note(f"Run {number} of {len(trials)}: {trial.settings}")
-        standings.append(_train(trial, _run_dir(trial, folder), group, observer, began))
+        callback.note(f"Run {number} of {len(trials)}: {trial.settings}")
+        standings.append(_train(trial, _run_dir(trial, folder), group, callback, began))
     standings.sort(key=lambda each: [(v is not None, v or 0) for v in (each.accuracy, each.reward)], reverse=True)
     ranking = markdown.table(HEADER, table_rows(standings))
     with suppress(*UNREACHABLE), impatient():
@@ -98,7 +98,7 @@ def sweep_in_flow(trials: list[Trial], folder: Path, observer: Observer) -> list
     try:
         log_ranking(tracking_server(), trials[0].config.logger.mlflow.experiment_name, group, ranking)
     except Exception:  # MLflow's stores raise many unrelated types
-        observer.warn("MLflow did not take the ranking. Once it is back, the same command adds it.")
+        callback.warn("MLflow did not take the ranking. Once it is back, the same command adds it.")
     return standings
 
 
@@ -109,14 +109,14 @@ def _run_dir(trial: Trial, folder: Path) -> Path:
     return folder / f"{name}-{_short_hash(trial.settings)}"
 
 
-def _train(trial: Trial, run_dir: Path, group: str, observer: Observer, began: float) -> Standing:
+def _train(trial: Trial, run_dir: Path, group: str, callback: Callback, began: float) -> Standing:
     settings = trial.config.model_dump()
     settings["logger"]["mlflow"]["group"] = group
     resuming = is_retry()  # of the sweep: each trial is a new subflow
 
-    @saying_how_it_ends()
+    @reporting_final_state()
     def train() -> RunResult:
-        result = train_in_flow(Recipe(**settings), run_dir, observer, began, resuming=resuming)
+        result = train_in_flow(Recipe(**settings), run_dir, callback, began, resuming=resuming)
         if result.model_dir is None:
             raise RunFailed(_OUT_OF_TIME)
         return result
@@ -124,7 +124,7 @@ def _train(trial: Trial, run_dir: Path, group: str, observer: Observer, began: f
     try:
         result = in_subflow("train", run_dir.name, train)
     except StepwellError as error:
-        observer.warn(f"{trial.settings}: {error}")
+        callback.warn(f"{trial.settings}: {error}")
         return Standing(settings=trial.settings, run_dir=run_dir, problem=str(error).partition("\n")[0])
     last = (Journal(run_dir).metrics_of(step) for step in range(1, result.step + 1)[-_LAST_STEPS:])
     rewards = [metrics["train/reward"] for metrics in last if "train/reward" in metrics]

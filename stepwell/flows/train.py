@@ -16,16 +16,16 @@ from stepwell.configs.secrets import redact, redact_overrides
 from stepwell.flows.claim import claim_folder
 from stepwell.flows.deployments import give_form
 from stepwell.flows.launch import catch_up_views, launch
-from stepwell.flows.liveness import show_life
+from stepwell.flows.liveness import hold_liveness_lock
 from stepwell.flows.loop import train_to_the_end
 from stepwell.flows.parameters import recipe_of_call, recipe_of_flow_run
-from stepwell.flows.reporting.ending import EndedEarly, saying_how_it_ends, skipped, stopped_if_unfinished
+from stepwell.flows.reporting.ending import EndedEarly, reporting_final_state, skipped, stopped_if_unfinished
 from stepwell.flows.reporting.page import PageLog
 from stepwell.flows.retry import folder_of_flow_run, is_retry, refuse_lost_run, this_flow_run
+from stepwell.flows.run_queue import Skipped, wait_in_queue
 from stepwell.flows.session import open_run
-from stepwell.flows.turns import Skipped, taking_a_turn
 from stepwell.records.views import RunResult
-from stepwell.tasks.observer import Audience, Observer
+from stepwell.tasks.callbacks import Callback, CallbackList
 
 
 class TrainFlow(Flow[..., RunResult]):
@@ -71,7 +71,7 @@ class StandaloneTrainFlow(TrainFlow):
 def _standalone(
     config: Recipe | dict[str, Any], run_dir: str | Path | None = None, overrides: str | None = None
 ) -> RunResult:
-    return launch(recipe_of_call(config, overrides), run_dir, Observer())
+    return launch(recipe_of_call(config, overrides), run_dir, Callback())
 
 
 @StandaloneTrainFlow
@@ -83,36 +83,36 @@ def train(config: Recipe, run_dir: Path | None = None, overrides: str | None = N
         run_dir: Leave this empty for a new run. A folder that holds the same run goes on from there.
         overrides: Any other settings, one on each line, such as `policy.generation.temperature=0.7`.
     """
-    with saying_how_it_ends():
+    with reporting_final_state():
         recipe = recipe_of_flow_run(config, overrides)
         if folder := Path(run_dir) if run_dir else folder_of_flow_run(recipe.name):
             refuse_lost_run(folder)
         try:
-            with deployed_run_in_turn():
-                result = train_in_flow(recipe, folder, Observer(), time.monotonic(), resuming=is_retry())
+            with queued_if_deployed():
+                result = train_in_flow(recipe, folder, Callback(), time.monotonic(), resuming=is_retry())
         except Skipped:
             return skipped()
         return stopped_if_unfinished(result) or result
 
 
 def train_in_flow(
-    recipe: Recipe, run_dir: str | Path | None, observer: Observer, began: float, *, resuming: bool = False
+    recipe: Recipe, run_dir: str | Path | None, callback: Callback, began: float, *, resuming: bool = False
 ) -> RunResult:
-    audience = Audience(observer)
-    with claim_folder(recipe, run_dir, audience, resuming=resuming) as claim, ExitStack() as session:
+    callbacks = CallbackList(callback)
+    with claim_folder(recipe, run_dir, callbacks, resuming=resuming) as claim, ExitStack() as session:
         if claim.is_complete():
-            return catch_up_views(claim, audience)
-        return train_to_the_end(session.enter_context(open_run(claim, audience)), session, began)
+            return catch_up_views(claim, callbacks)
+        return train_to_the_end(session.enter_context(open_run(claim, callbacks)), session, began)
 
 
 @contextmanager
-def deployed_run_in_turn() -> Iterator[None]:
+def queued_if_deployed() -> Iterator[None]:
     """For a flow run that a runner or a worker started. A subflow is its parent's to schedule."""
     run = this_flow_run()
     with ExitStack() as stack:
         if run.deployment_id:
-            show_life(run.id)
+            hold_liveness_lock(run.id)
             schedule = (run.created_by and run.created_by.id) or run.deployment_id
             is_first_try = run.auto_scheduled and not is_retry()
-            stack.enter_context(taking_a_turn(schedule if is_first_try else None, PageLog()))
+            stack.enter_context(wait_in_queue(schedule if is_first_try else None, PageLog()))
         yield

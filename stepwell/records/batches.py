@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stepwell.dataplane.client import Columns
 from stepwell.dataplane.codec import decode, encode
+from stepwell.dataplane.meta import Columns
 from stepwell.errors import DataLost, RunFailed
 from stepwell.records import files
 from stepwell.records.schema import FORMAT, Seal

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 
-from stepwell.configs.operations import Checkpointing
+from stepwell.configs.operations import CheckpointingConfig
 from stepwell.dataplane.weights import Version
 from stepwell.errors import RunFailed
 from stepwell.records import files
 from stepwell.records.batches import Batches
 from stepwell.records.journal import Journal, encode_record, read_record
+from stepwell.records.ranks import Ranks
 from stepwell.records.schema import Record
-from stepwell.records.team import Team
 
 MANIFEST = "manifest.json"
 
@@ -28,8 +28,8 @@ class DamagedCheckpoint(RunFailed):
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, team: Team | None = None) -> None:
-        self._root, self._team = run_folder / "checkpoints", team or Team()
+    def __init__(self, run_folder: Path, ranks: Ranks | None = None) -> None:
+        self._root, self._ranks = run_folder / "checkpoints", ranks or Ranks()
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
@@ -38,26 +38,26 @@ class Checkpoints:
         return steps_named(folder.name for folder in self._root.glob("step-*"))
 
     def write(self, version: Version, save: Callable[[Path], None]) -> None:
-        team = self._team
-        with team.new_folder(self.folder(version.number)) as folder:
+        ranks = self._ranks
+        with ranks.new_folder(self.folder(version.number)) as folder:
             save(folder)
-            team.gather(None)
-            found = team.gather([file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()])
+            ranks.gather(None)
+            found = ranks.gather([file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()])
             names = sorted(set(chain(*found)))
-            digests = dict(zip(names, team.share(files.file_digest, (folder / name for name in names)), strict=True))
-            if team.rank == 0:
+            digests = dict(zip(names, ranks.share(files.file_digest, (folder / name for name in names)), strict=True))
+            if ranks.rank == 0:
                 manifest = Manifest(step=version.number, fingerprint=version.fingerprint, files=digests)
                 (folder / MANIFEST).write_bytes(encode_record(manifest))
 
     def verify(self, step: int) -> Manifest:
         """Reads every byte."""
-        return self._team.agree(lambda: self._verify_own_share(step))
+        return self._ranks.agree(lambda: self._verify_own_share(step))
 
     def _verify_own_share(self, step: int) -> Manifest:
         folder = self.folder(step)
         try:
             manifest = read_record(folder / MANIFEST, Manifest)
-            share = list(manifest.files.items())[self._team.rank :: self._team.size]
+            share = list(manifest.files.items())[self._ranks.rank :: self._ranks.size]
             changed = [name for name, digest in share if files.file_digest(folder / name) != digest]
         except OSError as error:
             raise DamagedCheckpoint(f"{error.filename}: {error.strerror}") from None
@@ -79,7 +79,7 @@ def steps_named(names: Iterable[str]) -> list[int]:
     return sorted(int(name[5:]) for name in names if name.startswith("step-") and name[5:].isdecimal())
 
 
-def worth_keeping(steps: list[int], journal: Journal, settings: Checkpointing) -> set[int]:
+def worth_keeping(steps: list[int], journal: Journal, settings: CheckpointingConfig) -> set[int]:
     """Of checkpoints' `steps`, in order: the best, and the two newest."""
     sign = 1 if settings.higher_is_better else -1
 
@@ -90,7 +90,7 @@ def worth_keeping(steps: list[int], journal: Journal, settings: Checkpointing) -
     return {*sorted(steps, key=rank, reverse=True)[: settings.keep_top_k], *steps[-2:]}
 
 
-def prune(journal: Journal, settings: Checkpointing) -> None:
+def prune(journal: Journal, settings: CheckpointingConfig) -> None:
     """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
     checkpoints = Checkpoints(journal.folder)
     steps = checkpoints.steps()

@@ -80,7 +80,7 @@ class End(Record, frozen=True):
     """For a completed run, the size of each file of its model, by its path in the run folder."""
 
 
-class Shown(BaseModel, frozen=True):
+class ShownSample(BaseModel, frozen=True):
     """A reply kept for display. Long text is cut."""
 
     prompt: str
@@ -101,7 +101,7 @@ class Seal(Record, frozen=True):
     cursor: int
     """Prompts used, this batch's included."""
     metrics: Metrics
-    shown: list[Shown]
+    shown: list[ShownSample]
 
 
 class Commit(Record, frozen=True):
@@ -122,7 +122,7 @@ class Validation(Record, frozen=True):
     method: str
     """A digest of the rows and settings. Two results can be compared only if it is the same."""
     metrics: Metrics
-    shown: list[Shown]
+    shown: list[ShownSample]
 
 
 class Recovery(Record, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from stepwell.dataplane.client import sample_of
+from stepwell.dataplane.meta import sample_of
 from stepwell.errors import BadInput
 from stepwell.records import files, lock
 from stepwell.records.batches import Batches

@@ -3,7 +3,7 @@
 from stepwell.algorithms.advantages import clip, gdpo_advantages, group_members, grpo_advantages, whiten_by_token
 from stepwell.algorithms.shaping import groups_with_spread, scale, shape
 from stepwell.algorithms.summaries import generated_lengths
-from stepwell.configs.algorithm import AdvantageEstimator
+from stepwell.configs.algorithm import AdvantageEstimatorConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.tasks.phase import phase
@@ -70,5 +70,5 @@ def _estimate(recipe: Recipe, batch: KVBatchMeta) -> list[float | None]:
     if estimator.name == "reinforce_plus_plus":
         if not estimator.minus_baseline:
             return list(tags["reward"])
-        estimator = AdvantageEstimator(normalize_rewards=False)
+        estimator = AdvantageEstimatorConfig(normalize_rewards=False)
     return grpo_advantages(tags["reward"], tags["group"], estimator)

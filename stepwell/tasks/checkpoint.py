@@ -11,13 +11,13 @@ def checkpoint_is_due(run: Run, step: int, *, leaving: bool = False) -> bool:
 
 @phase("checkpoint")
 def checkpoint(run: Run, step: int) -> None:
-    run.audience.stage(f"Saving the checkpoint of step {step}")
+    run.callbacks.stage(f"Saving the checkpoint of step {step}")
     run.fleet.call("trainer", "save_checkpoint", step)
 
 
 @phase("export")
 def export(run: Run) -> None:
-    run.audience.stage("Writing the model")
+    run.callbacks.stage("Writing the model")
     if run.recipe.policy.lora.enabled:
         run.fleet.call("trainer", "export", run.journal.adapter, True)
     run.fleet.call("trainer", "export", run.journal.model, False)

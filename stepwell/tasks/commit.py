@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Literal
 
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.dataplane.stores.shelf import Swept
+from stepwell.dataplane.stores.shard import SweepResult
 from stepwell.errors import Recoverable
 from stepwell.records.schema import Commit
 from stepwell.tasks.run import Run
 from stepwell.tasks.warnings import warn_if_unwell
-from stepwell.workers.messages import Receipt
+from stepwell.workers.actors.messages import Receipt
 
 
 def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
@@ -42,7 +42,7 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
     run.timings.clear()
     run.fleet.traffic.clear()
     run.update_last_step(step)
-    run.audience.committed(record)
+    run.callbacks.committed(record)
     warn_if_unwell(run, record)
 
 
@@ -52,6 +52,6 @@ def release(run: Run, only: Literal["", "weights"] = "") -> dict[str, float]:
     Returns what the store held, over all nodes.
     """
     run.published, started = None, time.perf_counter()
-    swept: list[Swept] = run.fleet.call_each("store", "sweep", [(only,)] * run.fleet.sizes["store"])
+    swept: list[SweepResult] = run.fleet.call_each("store", "sweep", [(only,)] * run.fleet.sizes["store"])
     run.fleet.traffic.update({"sweep/keys": sum(s.keys for s in swept), "sweep/seconds": time.perf_counter() - started})
     return {name: sum(getattr(each, name) for each in swept) for name in ("outstanding_bytes", "peak_bytes")}

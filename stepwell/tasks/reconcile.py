@@ -11,7 +11,7 @@ from stepwell.tasks.commit import release
 from stepwell.tasks.phase import phase
 from stepwell.tasks.repair import declare_inexact, note_conditions, note_recoveries
 from stepwell.tasks.run import Run
-from stepwell.workers.messages import Receipt
+from stepwell.workers.actors.messages import Receipt
 
 
 def reconcile(run: Run, committed: int, *, to_sample: bool = False) -> Version:
@@ -63,19 +63,19 @@ def _start_over(run: Run, number: int) -> Version:
 
 def _load_newest_checkpoint(run: Run, current: Version, committed: int) -> Version:
     for step in reversed([step for step in run.checkpoints.steps() if current.number < step <= committed]):
-        run.audience.stage(f"Loading the checkpoint of step {step}")
+        run.callbacks.stage(f"Loading the checkpoint of step {step}")
         try:
             receipt: Receipt = run.fleet.call("trainer", "load_checkpoint", step)
             return receipt.version
         except DamagedCheckpoint as error:
             run.checkpoints.set_aside(step)
-            run.audience.warn(f"the checkpoint of step {step} can't be used ({error}). Replaying from before it.")
+            run.callbacks.warn(f"the checkpoint of step {step} can't be used ({error}). Replaying from before it.")
     return current
 
 
 def _replay(run: Run, step: int, committed: int) -> Version:
     """Reads only the journal: the sealed batch, and the settings that it was trained with."""
-    run.audience.stage(f"Replaying step {step} of {committed} from the journal")
+    run.callbacks.stage(f"Replaying step {step} of {committed} from the journal")
     seal, commit = run.journal.seals[step], run.journal.commits[step]
     try:
         batch = run.fleet.call_one("scorer", "refill", seal, run.fresh_name("replay"))

@@ -8,7 +8,7 @@ from stepwell.records.identity import ROUNDING
 from stepwell.records.schema import Conditions, Recovery
 from stepwell.records.views import write_roster
 from stepwell.tasks.run import Run
-from stepwell.workers.fleet import Loss
+from stepwell.workers.cluster.fleet import Loss
 
 
 def note_recoveries(run: Run) -> None:
@@ -21,7 +21,7 @@ def note_recoveries(run: Run) -> None:
         seconds = round(time.monotonic() - loss.noticed, 3)
         run.journal.recoveries.append(Recovery(step=run.step, role=loss.role, cause=loss.cause, seconds=seconds))
         if not loss.is_bystander:
-            run.audience.warn(f"step {run.step}: recovered in {seconds:.1f} s after {loss.cause}.")
+            run.callbacks.warn(f"step {run.step}: recovered in {seconds:.1f} s after {loss.cause}.")
     run.failure = None
     write_roster(run.journal, run.fleet.workers)
 
@@ -47,4 +47,4 @@ def note_conditions(run: Run) -> None:
 def declare_inexact(run: Run, reason: str, facts: dict[str, str] | None = None) -> None:
     before = run.journal.conditions.last()
     run.journal.conditions.append(Conditions(facts=facts or (before.facts if before else {}), inexact=reason))
-    run.audience.warn(f"{reason}, so the weights may differ from those of an unbroken run.")
+    run.callbacks.warn(f"{reason}, so the weights may differ from those of an unbroken run.")

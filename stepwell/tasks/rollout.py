@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 
 from stepwell.algorithms.seeds import derive_seed, mixed_rows, prompt_rows
-from stepwell.configs.policy import Sampling
+from stepwell.algorithms.sharding import even_ranges
+from stepwell.configs.policy import SamplingConfig
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.dataplane.sharding import even_ranges
 from stepwell.dataplane.weights import Version
 from stepwell.environments.sources import Split
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
 from stepwell.tasks.sync import hand_over
-from stepwell.workers.messages import Draw
+from stepwell.workers.actors.messages import GroupRequest
 
 
 @phase("rollout", workers=("generator",))
@@ -29,14 +29,16 @@ def rollout(run: Run, step: int, version: Version, first_group: int) -> KVBatchM
         rows = prompt_rows(grpo.seed, train.rows, cursor, count)
     samples = range(grpo.num_generations_per_prompt)
     draws = [
-        Draw(group, row, [derive_seed(grpo.seed, "rollout", step, group, sample) for sample in samples])
+        GroupRequest(group, row, [derive_seed(grpo.seed, "rollout", step, group, sample) for sample in samples])
         for group, row in enumerate(rows, first_group)
     ]
     hand_over(run, version)
     return generate(run, version, "train", draws, run.recipe.policy.generation.sampling)
 
 
-def generate(run: Run, version: Version, split: Split, draws: Sequence[Draw], sampling: Sampling | None) -> KVBatchMeta:
+def generate(
+    run: Run, version: Version, split: Split, draws: Sequence[GroupRequest], sampling: SamplingConfig | None
+) -> KVBatchMeta:
     prefix, shares = run.fresh_name(split), even_ranges(len(draws), run.fleet.sizes["generator"])
     arguments = [(version, split, draws[share.start : share.stop], sampling, prefix) for share in shares]
     return KVBatchMeta.concat(run.fleet.call_each("generator", "generate", arguments))

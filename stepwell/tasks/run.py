@@ -16,8 +16,8 @@ from stepwell.records.journal import Journal
 from stepwell.records.plan import last_step, planned_last_step
 from stepwell.records.schema import Inputs
 from stepwell.records.views import WorkerInfo
-from stepwell.tasks.observer import Audience
-from stepwell.workers.fleet import Fleet
+from stepwell.tasks.callbacks import CallbackList
+from stepwell.workers.cluster.fleet import Fleet
 
 
 class Run:
@@ -30,10 +30,10 @@ class Run:
         journal: Journal,
         num_steps: int,
         fleet: Fleet,
-        audience: Audience,
+        callbacks: CallbackList,
     ) -> None:
         self.recipe, self.inputs, self.journal, self.num_steps = recipe, inputs, journal, num_steps
-        self.fleet, self.audience = fleet, audience
+        self.fleet, self.callbacks = fleet, callbacks
         self.checkpoints = Checkpoints(journal.folder)
         self.step = 0
         """The step that is being worked on."""
@@ -76,5 +76,5 @@ class Run:
         self.attempt += 1
         self.failure = error, time.monotonic()
         cause = redact(error.cause)
-        self.audience.warn(f"step {self.step}: {cause}. Trying again (attempt {self.attempt} of {limit}).")
+        self.callbacks.warn(f"step {self.step}: {cause}. Trying again (attempt {self.attempt} of {limit}).")
         return True

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from stepwell.algorithms.advantages import group_members
+from stepwell.algorithms.sharding import even_ranges
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.dataplane.sharding import even_ranges
 from stepwell.environments.reward_logs import is_metric_tag
 from stepwell.environments.sources import Split
 from stepwell.tasks.phase import phase

@@ -4,7 +4,7 @@ from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.records.batches import Batches
-from stepwell.records.schema import Seal, Shown
+from stepwell.records.schema import Seal, ShownSample
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
 
@@ -30,8 +30,8 @@ def refill(run: Run, step: int) -> KVBatchMeta:
     return batch
 
 
-def samples_to_show(run: Run, batch: KVBatchMeta) -> list[Shown]:
+def samples_to_show(run: Run, batch: KVBatchMeta) -> list[ShownSample]:
     """The first reply of each group, then the second of each, up to `logger.num_samples`."""
     by_row = batch.subset(sorted(range(len(batch)), key=lambda i: batch.keys[i].row))
-    shown: list[Shown] = run.fleet.call_one("scorer", "show", by_row.slice(0, run.recipe.logger.num_samples))
+    shown: list[ShownSample] = run.fleet.call_one("scorer", "show", by_row.slice(0, run.recipe.logger.num_samples))
     return shown

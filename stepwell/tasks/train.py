@@ -6,7 +6,7 @@ from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.tasks.commit import release
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
-from stepwell.workers.messages import Receipt
+from stepwell.workers.actors.messages import Receipt
 
 
 @phase("train")

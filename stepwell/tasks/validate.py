@@ -12,7 +12,7 @@ from stepwell.tasks.run import Run
 from stepwell.tasks.score import add_rewards, join_scored
 from stepwell.tasks.seal import samples_to_show
 from stepwell.tasks.sync import hand_over
-from stepwell.workers.messages import Draw
+from stepwell.workers.actors.messages import GroupRequest
 
 _ROWS_PER_CALL = 256
 
@@ -26,7 +26,7 @@ def validation_is_due(run: Run, step: int) -> bool:
 
 @phase("validate", workers=("generator", "scorer"))
 def validate(run: Run, version: Version) -> None:
-    run.audience.stage(f"Validating after step {version.number}" if version.number else "Validating before training")
+    run.callbacks.stage(f"Validating after step {version.number}" if version.number else "Validating before training")
     batch = answer_validation_rows(run, version)
     record = Validation(
         step=version.number,
@@ -35,11 +35,11 @@ def validate(run: Run, version: Version) -> None:
         shown=samples_to_show(run, batch),
     )
     run.journal.validations.write(version.number, record)
-    run.audience.validated(record)
+    run.callbacks.validated(record)
     planned = run.num_steps
     run.update_last_step(version.number)
     if run.num_steps < planned:
-        run.audience.note(f"Step {version.number} meets grpo.stop_at_validation_threshold, so the run ends here.")
+        run.callbacks.note(f"Step {version.number} meets grpo.stop_at_validation_threshold, so the run ends here.")
 
 
 def answer_validation_rows(run: Run, version: Version) -> KVBatchMeta:
@@ -56,6 +56,8 @@ def answer_validation_rows(run: Run, version: Version) -> KVBatchMeta:
 def _answer(run: Run, version: Version, rows: list[int]) -> KVBatchMeta:
     # Every version gets the same seeds, so that a difference between two is not the luck of the draw.
     grpo, count = run.recipe.grpo, run.recipe.grpo.val_num_generations_per_prompt
-    draws = [Draw(row, row, [derive_seed(grpo.seed, "validation", row, i) for i in range(count)]) for row in rows]
+    draws = [
+        GroupRequest(row, row, [derive_seed(grpo.seed, "validation", row, i) for i in range(count)]) for row in rows
+    ]
     sampling = run.recipe.policy.generation.sampling if count > 1 else None
     return add_rewards(run, generate(run, version, "validation", draws, sampling), "validation")

@@ -42,4 +42,4 @@ def warn_if_unwell(run: Run, commit: Commit) -> None:
 def warn_now_and_then(run: Run, kind: str, text: str) -> None:
     if run.step >= run.next_warning.get(kind, 0):
         run.next_warning[kind] = run.step + _STEPS_BETWEEN_WARNINGS
-        run.audience.warn(f"step {run.step}: {text}")
+        run.callbacks.warn(f"step {run.step}: {text}")

@@ -5,7 +5,7 @@ import pytest
 
 from stepwell.algorithms.advantages import grpo_advantages
 from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal, summarise_validation
-from stepwell.configs.algorithm import AdvantageEstimator
+from stepwell.configs.algorithm import AdvantageEstimatorConfig
 
 # Leave-one-out, normalise, rewards, groups, and the advantages that NeMo RL or verl compute.
 # The last case is exact arithmetic: in float32, its first advantage comes out as -3200.
@@ -32,7 +32,7 @@ REFERENCE = [
 ]
 # fmt: on
 ESTIMATORS = [
-    AdvantageEstimator(use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
+    AdvantageEstimatorConfig(use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
     for leave_one_out in (False, True)
     for normalize in (False, True)
 ]
@@ -40,7 +40,7 @@ ESTIMATORS = [
 
 @pytest.mark.parametrize(("leave_one_out", "normalize", "rewards", "groups", "expected"), REFERENCE)
 def test_advantages_match_the_reference(leave_one_out, normalize, rewards, groups, expected):
-    estimator = AdvantageEstimator(use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
+    estimator = AdvantageEstimatorConfig(use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
     assert grpo_advantages(rewards, groups, estimator) == pytest.approx(expected, abs=1e-5, rel=1e-5)
 
 
@@ -60,7 +60,7 @@ def test_an_unscorable_sample_is_left_out_rather_than_counted_as_zero(estimator)
 
 def test_normalised_advantages_have_mean_0_and_spread_1():
     rewards = [random.Random(i).gauss(1e6, 1) for i in range(16)]
-    advantages = grpo_advantages(rewards, [0] * 16, AdvantageEstimator())
+    advantages = grpo_advantages(rewards, [0] * 16, AdvantageEstimatorConfig())
     assert (statistics.mean(advantages), statistics.stdev(advantages)) == pytest.approx((0, 1), abs=1e-5)
 
 

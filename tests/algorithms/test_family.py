@@ -11,10 +11,10 @@ from stepwell.algorithms.losses import kl_penalty
 from stepwell.algorithms.schedules import learning_rate
 from stepwell.algorithms.seeds import mixed_rows
 from stepwell.algorithms.shaping import groups_with_spread, scale, shape
-from stepwell.configs.algorithm import AdvantageEstimator, RewardScaling, RewardShaping
-from stepwell.configs.loss import Loss
-from stepwell.configs.policy import Scheduler
-from stepwell.workers.objective import LossInputs, grpo_loss
+from stepwell.configs.algorithm import AdvantageEstimatorConfig, RewardScalingConfig, RewardShapingConfig
+from stepwell.configs.loss import LossConfig
+from stepwell.configs.policy import SchedulerConfig
+from stepwell.workers.training.objective import LossInputs, grpo_loss
 from tests.algorithms.test_losses import ADVANTAGES, CURRENT, LENGTHS, OLD, SAMPLER, close, mean
 
 
@@ -52,7 +52,7 @@ def corrected(kind, high, low=None):
     ],
 )
 def test_each_loss_and_its_gradient(settings, loss, gradient):
-    config, current = Loss(**settings), CURRENT.clone().requires_grad_()
+    config, current = LossConfig(**settings), CURRENT.clone().requires_grad_()
     inputs = LossInputs(
         logprobs=current,
         full_logprobs=current,
@@ -69,7 +69,7 @@ def test_each_loss_and_its_gradient(settings, loss, gradient):
 
 @pytest.mark.parametrize(("tokens", "expected"), [(1, 10.5), (8, 1.3125)])
 def test_a_constant_denominator(tokens, expected):
-    assert mean(torch.arange(1.0, 7.0), [4, 2], Loss(tokens_per_reply=tokens)).item() == close(expected)
+    assert mean(torch.arange(1.0, 7.0), [4, 2], LossConfig(tokens_per_reply=tokens)).item() == close(expected)
 
 
 def test_the_kl_estimators_without_their_clamp(monkeypatch):
@@ -79,13 +79,13 @@ def test_the_kl_estimators_without_their_clamp(monkeypatch):
 
 
 def test_reinforce_plus_plus_whitens_over_tokens():
-    centred = grpo_advantages([1, 0, 0.5, 0], [0, 0, 1, 1], AdvantageEstimator(normalize_rewards=False))
+    centred = grpo_advantages([1, 0, 0.5, 0], [0, 0, 1, 1], AdvantageEstimatorConfig(normalize_rewards=False))
     assert whiten_by_token(centred, [3, 1, 2, 3]) == close([1.1180339, -1.5652474, 0.44721353, -0.89442718])
     assert whiten_by_token([0.1, None, 0.1], [3, 1, 7]) == [0, None, 0]
 
 
 def test_gdpo_normalises_each_reward_and_leaves_a_group_without_signal_at_zero():
-    scores, estimator = {"a": [1, 0, 0, 1], "b": [0, 1, 0.5, 1]}, AdvantageEstimator(name="gdpo")
+    scores, estimator = {"a": [1, 0, 0, 1], "b": [0, 1, 0.5, 1]}, AdvantageEstimatorConfig(name="gdpo")
     found = gdpo_advantages(scores, [{"a": 1, "b": 0.5}] * 4, [0] * 4, estimator)
     assert found == close([0.21894816, -0.48706129, -1.0232875, 1.2914007])
     scores = {"a": [0.1, 0.7, 0.3, 0.6, 0.6, None]}
@@ -93,11 +93,11 @@ def test_gdpo_normalises_each_reward_and_leaves_a_group_without_signal_at_zero()
 
 
 def test_scaling_and_shaping():
-    scaling = RewardScaling(enabled=True, target_min=-1)
+    scaling = RewardScalingConfig(enabled=True, target_min=-1)
     assert [scale(reward, scaling) for reward in (-0.5, 0, 0.25, 1, 2, None)] == [-1, -1, -0.5, 1, 1, None]
-    overlong = RewardShaping(enabled=True, max_response_length=100, overlong_buffer_length=20)
+    overlong = RewardShapingConfig(enabled=True, max_response_length=100, overlong_buffer_length=20)
     assert [shape(1, n, False, overlong, 0) for n in (10, 80, 81, 90, 100, 120)] == close([1, 1, 0.95, 0.5, 0, -1])
-    halved = RewardShaping(enabled=True, stop_properly_penalty_coef=0.5)
+    halved = RewardShapingConfig(enabled=True, stop_properly_penalty_coef=0.5)
     replies = [(1, False), (0.8, True), (-1, True), (0.4, False)]
     assert [shape(reward, 1, cut, halved, 0) for reward, cut in replies] == [1, 0.4, -1, 0.4]
     assert groups_with_spread([1, 1, 0, None, 0, 1], [0, 0, 1, 1, 2, 2]) == [[4, 5]]
@@ -108,7 +108,7 @@ def test_schedules_equal_torch_s(name):
     optimizer, kinds = torch.optim.SGD([torch.zeros(1)], lr=2.0), torch.optim.lr_scheduler
     decay = kinds.LinearLR(optimizer, 1, 0.25, 7) if name == "linear" else kinds.CosineAnnealingLR(optimizer, 7, 0.5)
     theirs = kinds.SequentialLR(optimizer, [kinds.LinearLR(optimizer, 0.1, 1, 3), decay], [3])
-    ours = Scheduler(name=name, warmup_steps=3, warmup_start_factor=0.1, min_lr=0.5)
+    ours = SchedulerConfig(name=name, warmup_steps=3, warmup_start_factor=0.1, min_lr=0.5)
     for step in range(1, 12):
         assert learning_rate(2.0, ours, step, 10) == close(theirs.get_last_lr()[0])
         optimizer.step()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stepwell.algorithms.losses import clipped_loss, diagnostics, kl_penalty, token_weights
-from stepwell.configs.loss import Loss
+from stepwell.configs.loss import LossConfig
 
 LENGTHS = [4, 3, 2]
 CURRENT = torch.tensor([-0.6, -1.5, -0.9, -1.76, -0.5, -2.5, -1.1, -1.2, -0.7])
@@ -30,7 +30,7 @@ def mean(values, lengths, config):
     ],
 )
 def test_clipped_loss_and_gradient(token_level, loss, gradient):
-    config = Loss(token_level_loss=token_level)
+    config = LossConfig(token_level_loss=token_level)
     current = CURRENT.clone().requires_grad_()
     losses, is_clipped = clipped_loss(current, OLD, ADVANTAGES, LENGTHS, config)
     total = mean(losses, LENGTHS, config)
@@ -43,14 +43,14 @@ def test_clipped_loss_and_gradient(token_level, loss, gradient):
 def test_a_masked_sample_leaves_the_denominator():
     kept = [0, 1, 2, 3, 7, 8]
     current = CURRENT[kept].requires_grad_()
-    total = mean(clipped_loss(current, OLD[kept], ADVANTAGES[kept], [4, 2], Loss())[0], [4, 2], Loss())
+    total = mean(clipped_loss(current, OLD[kept], ADVANTAGES[kept], [4, 2], LossConfig())[0], [4, 2], LossConfig())
     total.backward()
     assert total.item() == close(-0.85351116)
     assert current.grad.tolist() == close([0, -0.10108844, -0.18419515, 0, -0.068227563, 0])
 
 
 def test_the_two_clip_bounds_are_independent():
-    config = Loss(ratio_clip_min=0.1, ratio_clip_max=0.3)
+    config = LossConfig(ratio_clip_min=0.1, ratio_clip_max=0.3)
     losses, _ = clipped_loss(torch.tensor([1.0, -1.0]), torch.zeros(2), torch.tensor([1.0, -1.0]), [2], config)
     assert losses.tolist() == close([-1.3, 0.9])
 
@@ -71,7 +71,7 @@ def test_kl_estimators(estimator, expected):
 
 def test_the_kl_gradient_is_that_of_the_true_divergence():
     current = CURRENT.clone().requires_grad_()
-    penalty = mean(kl_penalty(current, REFERENCE, "k3"), LENGTHS, Loss())
+    penalty = mean(kl_penalty(current, REFERENCE, "k3"), LENGTHS, LossConfig())
     (0.1 * penalty).backward()
     assert penalty.item() == close(0.081774471)
     expected = [0.004444, -0.003333, -0.001111, 0.002667, 0.011111, -0.005556, -0.001111, -0.002222, 0.003333]
@@ -80,7 +80,7 @@ def test_the_kl_gradient_is_that_of_the_true_divergence():
 
 @pytest.mark.parametrize(("token_level", "expected"), [(True, 3.5), (False, 4.0)])
 def test_aggregation(token_level, expected):
-    assert mean(torch.arange(1.0, 7.0), [4, 2], Loss(token_level_loss=token_level)).item() == close(expected)
+    assert mean(torch.arange(1.0, 7.0), [4, 2], LossConfig(token_level_loss=token_level)).item() == close(expected)
 
 
 def test_diagnostics():

@@ -9,15 +9,15 @@ import pytest
 from stepwell.algorithms.advantages import gdpo_advantages, grpo_advantages, whiten_by_token
 from stepwell.algorithms.shaping import groups_with_spread
 from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal
-from stepwell.configs.algorithm import AdvantageEstimator
+from stepwell.configs.algorithm import AdvantageEstimatorConfig
 
-LEAVE_ONE_OUT = AdvantageEstimator(use_leave_one_out_baseline=True)
+LEAVE_ONE_OUT = AdvantageEstimatorConfig(use_leave_one_out_baseline=True)
 ESTIMATORS = [
-    AdvantageEstimator(name=name, use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
+    AdvantageEstimatorConfig(name=name, use_leave_one_out_baseline=leave_one_out, normalize_rewards=normalize)
     for name in ("grpo", "gdpo")
     for leave_one_out in (False, True)
     for normalize in (False, True)
-] + [AdvantageEstimator(name="reinforce_plus_plus", minus_baseline=baseline) for baseline in (False, True)]
+] + [AdvantageEstimatorConfig(name="reinforce_plus_plus", minus_baseline=baseline) for baseline in (False, True)]
 
 
 def estimate(estimator, scores, groups, lengths):
@@ -25,7 +25,7 @@ def estimate(estimator, scores, groups, lengths):
         return gdpo_advantages(scores, [{"a": 1, "b": 1}] * len(groups), groups, estimator)
     if estimator.name == "grpo":
         return grpo_advantages(scores["a"], groups, estimator)
-    centred = grpo_advantages(scores["a"], groups, AdvantageEstimator(normalize_rewards=False))
+    centred = grpo_advantages(scores["a"], groups, AdvantageEstimatorConfig(normalize_rewards=False))
     return whiten_by_token(centred if estimator.minus_baseline else scores["a"], lengths)
 
 
@@ -78,7 +78,7 @@ def test_rounding_changes_no_choice_of_dynamic_sampling():
 
 @pytest.mark.parametrize("leave_one_out", [False, True])
 def test_advantages_follow_the_formula_in_exact_arithmetic(leave_one_out):
-    rng, estimator = random.Random(1), AdvantageEstimator(use_leave_one_out_baseline=leave_one_out)
+    rng, estimator = random.Random(1), AdvantageEstimatorConfig(use_leave_one_out_baseline=leave_one_out)
     for _ in range(200):
         size = rng.randint(3, 9)
         rewards = [Fraction(rng.choice([0, 599, 600, 600, 600, 600, 9000]), 1000) for _ in range(size)]
@@ -115,7 +115,7 @@ def test_gdpo_leaves_an_equal_group_at_zero_under_leave_one_out():
 
 
 def test_gdpo_takes_a_skipped_score_as_absent_and_not_as_zero():
-    estimator, groups = AdvantageEstimator(name="gdpo"), [0, 0, 0, 1, 1, 1]
+    estimator, groups = AdvantageEstimatorConfig(name="gdpo"), [0, 0, 0, 1, 1, 1]
     scores = {"a": [5, 3, None, None, None, 9], "b": [None, None, 7, 2, 1, None]}
     found = gdpo_advantages(scores, [{"a": 1, "b": 2}] * 6, groups, estimator, [True] * 5 + [False])
     std = statistics.stdev([1, -1, 0, 2, -2])

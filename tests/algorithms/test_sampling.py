@@ -3,16 +3,16 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from stepwell.algorithms.sampling import sample, token_logprobs
-from stepwell.configs.policy import Sampling
+from stepwell.configs.policy import SamplingConfig
 
 SETTINGS = [
-    Sampling(),
-    Sampling(temperature=0.5),
-    Sampling(top_k=1),
-    Sampling(top_k=500),
-    Sampling(top_p=0.01),
-    Sampling(temperature=1.5, top_p=0.8),
-    Sampling(temperature=0.7, top_k=6, top_p=0.9),
+    SamplingConfig(),
+    SamplingConfig(temperature=0.5),
+    SamplingConfig(top_k=1),
+    SamplingConfig(top_k=500),
+    SamplingConfig(top_p=0.01),
+    SamplingConfig(temperature=1.5, top_p=0.8),
+    SamplingConfig(temperature=0.7, top_k=6, top_p=0.9),
 ]
 LOGITS = torch.randn(1, 20, generator=torch.Generator().manual_seed(0))
 
@@ -37,19 +37,19 @@ def test_tokens_are_drawn_with_the_probabilities_that_both_sides_report(sampling
 
 def test_the_extreme_uniforms_never_draw_a_removed_token():
     logits = torch.tensor([[0.0, 5.0, 4.0, 0.0]] * 2)
-    tokens, _ = sample(logits, torch.tensor([0, 1 - 2**-53], dtype=torch.float64), Sampling(top_k=2))
+    tokens, _ = sample(logits, torch.tensor([0, 1 - 2**-53], dtype=torch.float64), SamplingConfig(top_k=2))
     assert tokens.tolist() == [1, 2]
 
 
 def test_a_very_unlikely_token_can_still_be_drawn():
     logits = torch.tensor([[0.0, -20.0]])
-    tokens, _ = sample(logits, torch.tensor([1 - 1e-10], dtype=torch.float64), Sampling())
+    tokens, _ = sample(logits, torch.tensor([1 - 1e-10], dtype=torch.float64), SamplingConfig())
     assert tokens.tolist() == [1]
 
 
 def test_the_trainer_keeps_a_sampled_token_that_fell_past_the_cut():
     logits = torch.tensor([[3.0, 2.0, 1.0, 0.0]], requires_grad=True)
-    logprob = token_logprobs(logits, torch.tensor([3]), Sampling(top_k=2)).truncated
+    logprob = token_logprobs(logits, torch.tensor([3]), SamplingConfig(top_k=2)).truncated
     torch.testing.assert_close(logprob[0], logits[0, [0, 1, 3]].log_softmax(-1)[2])
     logprob.backward()
     assert logits.grad.isfinite().all()

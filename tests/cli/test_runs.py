@@ -177,7 +177,7 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
 
 @pytest.mark.parametrize("victim", ["gcs_server", pytest.param("raylet", marks=pytest.mark.extended)])
 def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken, victim):
-    """With its keeper killed first, and on a file system whose locks are those of NFS."""
+    """With its supervisor killed first, and on a file system whose locks are those of NFS."""
     paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
     settings = "grpo.max_num_steps=99", "env.rewards=[rewards.py:score]"  # this project's, which heeds its `hold`
     driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", *settings)
@@ -186,8 +186,8 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies
     assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
     assert "is in use" in paced.cli("resume", "run", expect=2)
     processes = still_running(descendants(driver))
-    (keeper,) = [process for process in processes if "stepwell.workers.keeper" in process.cmdline()]
-    keeper.kill()
+    (supervisor,) = [process for process in processes if "stepwell.processes.supervisor" in process.cmdline()]
+    supervisor.kill()
     next(process for process in processes if process.name() == victim).kill()
     output = driver.communicate()[0]
     assert driver.returncode == 1 and f"To go on: stepwell resume {paced.run_dir}" in output, output

@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 
 from stepwell.configs.loader import load_recipe
 from stepwell.errors import RunFailed
-from stepwell.workers.ray_runtime import RayRuntime
+from stepwell.workers.cluster.ray_runtime import RayRuntime
 
 cluster = Cluster()
 for gpus in ("10,2,9", "7,11,3"):  # Ray hands them to bundles in this order

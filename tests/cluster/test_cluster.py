@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stepwell.workers.keeper import Service
+from stepwell.processes.supervisor import Service
 from tests.network import RAY, Lan
 from tests.optional import require
 from tests.project import Project, final_state, mlflow_steps, wait_until

@@ -10,7 +10,7 @@ import torch
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.codec import Encoded, decode, encode
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
-from stepwell.dataplane.stores.shelf import AlreadyWritten
+from stepwell.dataplane.stores.shard import AlreadyWritten
 from stepwell.dataplane.stores.simple import SimpleStore
 from stepwell.dataplane.weights import RawTensor, Version, publish_weights, pull_weights
 from stepwell.errors import DataLost, RunFailed

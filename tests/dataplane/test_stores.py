@@ -1,4 +1,4 @@
-"""One contract for both stores, on real Ray and real Mooncake, with two shelves."""
+"""One contract for both stores, on real Ray and real Mooncake, with two shards."""
 
 import os
 import pickle
@@ -16,11 +16,11 @@ from stepwell.configs.loader import load_recipe
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.codec import Encoded
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
-from stepwell.dataplane.stores.shelf import AlreadyWritten, StoreFull
+from stepwell.dataplane.stores.shard import AlreadyWritten, StoreFull
 from stepwell.errors import DataLost
-from stepwell.workers.base import WorkerSetup
-from stepwell.workers.fleet import Fleet
-from stepwell.workers.ray_cluster import RayCluster
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.ray_cluster import RayCluster
 from tests.optional import require
 from tests.project import wait_until
 
@@ -40,7 +40,7 @@ def cluster():
 
 class Deployed:
     def __init__(self, backend, folder):
-        from stepwell.workers.ray_runtime import RayRuntime
+        from stepwell.workers.cluster.ray_runtime import RayRuntime
 
         (folder / "logs").mkdir()
         recipe = load_recipe("quickstart", [f"data_plane.backend={backend}"])
@@ -93,7 +93,7 @@ def test_jagged_rows_of_every_kind_come_back_as_they_went_in(client):
     assert client.get(list(plain)) == list(plain.values())
 
 
-def test_4096_samples_are_spread_over_the_shelves_and_read_selectively(client, deployed):
+def test_4096_samples_are_spread_over_the_shards_and_read_selectively(client, deployed):
     groups = {
         f"g{i}": {"ids": [np.full(i % 7, i)], "logprobs": [noise(20_000 * (i % 100 == 0), i)], "text": [str(i)]}
         for i in range(4096)
@@ -107,7 +107,7 @@ def test_4096_samples_are_spread_over_the_shelves_and_read_selectively(client, d
     assert some[2]["logprobs"].tobytes() == noise(20_000, 100).tobytes()
     traffic = client.take_traffic()
     assert traffic["get/keys"] == 6 and 40_000 < traffic["get/bytes"] < 41_000 and "put/keys" not in traffic
-    assert all(5000 < shelf.keys < 7000 for shelf in deployed.sweep())
+    assert all(5000 < shard.keys < 7000 for shard in deployed.sweep())
 
 
 def test_a_second_write_is_refused_and_the_first_stands(client):
@@ -137,14 +137,14 @@ def test_a_full_store_refuses_drops_nothing_and_takes_as_much_again_after_a_swee
                 client.put({f"big{i}": [block[i:]]})
                 written.append(i)
         assert all(np.array_equal(client.get([f"big{i}"])[0][0], block[i:]) for i in written)
-        assert all(shelf.outstanding_bytes == shelf.peak_bytes <= CAPACITY for shelf in deployed.sweep())
+        assert all(shard.outstanding_bytes == shard.peak_bytes <= CAPACITY for shard in deployed.sweep())
         counts.append(len(written))
     assert counts[0] >= 2 and len(set(counts)) == 1
 
 
 def test_a_sweep_takes_only_its_prefix(client, deployed):
     client.put({"attempt.1/a": [1], "attempt.1/b": [2], "attempt.2/a": [3]})
-    assert sum(shelf.keys for shelf in deployed.sweep("attempt.1")) == 2
+    assert sum(shard.keys for shard in deployed.sweep("attempt.1")) == 2
     assert client.get(["attempt.2/a"]) == [[3]]
     with pytest.raises(DataLost):
         client.get(["attempt.1/a"])

@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised
@@ -9,7 +9,7 @@ LONG = "Let me think about 12 more things.\n" * 3000
 
 
 def rewards(function, **args):
-    return Rewards(Env(rewards=[{"function": function, "args": args}]), {})
+    return Rewards(EnvConfig(rewards=[{"function": function, "args": args}]), {})
 
 
 def score(scorer, reply, answer=None, **columns):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from stepwell.configs.inputs import Data
+from stepwell.configs.inputs import DataConfig
 from stepwell.configs.loader import load_recipe
 from stepwell.environments.datasets import Dataset, copy_datasets
 from stepwell.errors import BadInput
@@ -40,7 +40,7 @@ def write_repository(folder, mark=""):
 
 
 def prompts(folder, train, validation=None):
-    splits = copy_datasets(Data(train=train, validation=validation), folder)
+    splits = copy_datasets(DataConfig(train=train, validation=validation), folder)
     return [row.prompt for split in splits for row in Dataset(folder, split)]
 
 

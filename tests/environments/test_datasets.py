@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from stepwell.configs.inputs import Data
+from stepwell.configs.inputs import DataConfig
 from stepwell.environments.datasets import Dataset, copy_datasets
 from stepwell.errors import BadInput
 from tests.optional import require
@@ -17,7 +17,7 @@ def read(tmp_path):
     def read(content, **settings):
         file = tmp_path / "rows.jsonl"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        info = copy_datasets(Data(train=str(file), **settings), tmp_path)
+        info = copy_datasets(DataConfig(train=str(file), **settings), tmp_path)
         return list(Dataset(tmp_path, "train")), info["train"]
 
     return read
@@ -91,10 +91,10 @@ def test_a_bad_file_is_refused_with_its_line(read, content, settings, message):
 
 
 def test_auto_validation_is_the_source_s_own_held_out_split(read, tmp_path):
-    info = copy_datasets(Data(train="ages", validation="auto"), tmp_path)
+    info = copy_datasets(DataConfig(train="ages", validation="auto"), tmp_path)
     assert (info["train"].rows, info["validation"].rows) == (2000, 100)
     read(CLEAN)
-    assert list(copy_datasets(Data(train=str(tmp_path / "rows.jsonl"), validation="auto"), tmp_path)) == ["train"]
+    assert list(copy_datasets(DataConfig(train=str(tmp_path / "rows.jsonl"), validation="auto"), tmp_path)) == ["train"]
 
 
 def test_a_hub_dataset_is_read_by_subset_and_split(tmp_path, monkeypatch):
@@ -108,16 +108,18 @@ def test_a_hub_dataset_is_read_by_subset_and_split(tmp_path, monkeypatch):
     (repository / "README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    info = copy_datasets(Data(train="owner/sums:main", validation="auto"), tmp_path)
+    info = copy_datasets(DataConfig(train="owner/sums:main", validation="auto"), tmp_path)
     assert (info["train"].rows, info["validation"].rows) == (3, 1)
-    assert copy_datasets(Data(train="owner/sums:main:test"), tmp_path)["train"].digest == info["validation"].digest
+    assert (
+        copy_datasets(DataConfig(train="owner/sums:main:test"), tmp_path)["train"].digest == info["validation"].digest
+    )
     with pytest.raises(BadInput, match="has no dev split, only train, test"):
-        copy_datasets(Data(train="owner/sums:main:dev"), tmp_path)
+        copy_datasets(DataConfig(train="owner/sums:main:dev"), tmp_path)
     with pytest.raises(BadInput, match=r"can't load owner/sums(?s:.*)data\.train=FILE"):
-        copy_datasets(Data(train="owner/sums:other"), tmp_path)
+        copy_datasets(DataConfig(train="owner/sums:other"), tmp_path)
     (tmp_path / "owner/bare").mkdir()
     (tmp_path / "owner/bare/train.jsonl").write_text('{"question": "A", "answer": "1"}\n')
-    assert list(copy_datasets(Data(train="owner/bare", validation="auto"), tmp_path)) == ["train"]
+    assert list(copy_datasets(DataConfig(train="owner/bare", validation="auto"), tmp_path)) == ["train"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_a_validation_split_is_the_same_in_any_format_and_order(read, tmp_path, 
     assert len(validation) == held_out
     assert sorted(train + validation) == sorted(f"Q{n}" for n in range(20))
     (tmp_path / "rows.csv").write_text("problem,solution\n" + "".join(f"Q{n},{n}\n" for n in reversed(range(20))))
-    copy_datasets(Data(train=str(tmp_path / "rows.csv"), split_validation_size=size), tmp_path)
+    copy_datasets(DataConfig(train=str(tmp_path / "rows.csv"), split_validation_size=size), tmp_path)
     assert prompts(tmp_path, "validation") == validation[::-1]
 
 
@@ -162,7 +164,7 @@ def test_a_mixture_s_rows_follow_each_other_and_keep_their_own_settings(read, tm
         {"name": "ages", "train": "ages", "validation": "auto"},
         {"name": "loud", "train": file, "prompt_template": "{prompt}!", "split_validation_size": 1},
     ]
-    info = copy_datasets(Data(mixture=mixture), tmp_path)
+    info = copy_datasets(DataConfig(mixture=mixture), tmp_path)
     assert [(part.name, part.rows) for part in info["train"].parts] == [("plain", 2), ("ages", 2000), ("loud", 1)]
     assert [(part.name, part.rows) for part in info["validation"].parts] == [("ages", 100), ("loud", 1)]
     rows = Dataset(tmp_path, "train").take([1, 2, 2002])
@@ -173,7 +175,7 @@ def test_a_mixture_s_rows_follow_each_other_and_keep_their_own_settings(read, tm
 
 def test_a_reasoning_gym_task_is_seeded_and_validates_on_other_rows(tmp_path):
     gym = require("reasoning_gym")
-    data = Data(train="reasoning-gym:chain_sum:5", validation="auto")
+    data = DataConfig(train="reasoning-gym:chain_sum:5", validation="auto")
     info = copy_datasets(data, tmp_path)
     assert info == copy_datasets(data, tmp_path)
     assert (info["train"].rows, info["validation"].rows) == (5, 200)
@@ -181,13 +183,13 @@ def test_a_reasoning_gym_task_is_seeded_and_validates_on_other_rows(tmp_path):
     for row in Dataset(tmp_path, "train"):
         assert gym.get_score_answer_fn(row.columns["reasoning_gym"])(row.answer, row.columns) == 1
     with pytest.raises(BadInput, match=r"no task 'chainsum'\. The nearest are chain_sum"):
-        copy_datasets(Data(train="reasoning-gym:chainsum"), tmp_path)
+        copy_datasets(DataConfig(train="reasoning-gym:chainsum"), tmp_path)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
     with pytest.raises(BadInput, match="`reasoning-gym` extra"):
-        copy_datasets(Data(train="reasoning-gym:chain_sum"), tmp_path)
+        copy_datasets(DataConfig(train="reasoning-gym:chain_sum"), tmp_path)
 
 
 def assistant(text):

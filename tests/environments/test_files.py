@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from stepwell.configs.encodings import MAX_ROW
-from stepwell.configs.inputs import Data
+from stepwell.configs.inputs import DataConfig
 from stepwell.environments.datasets import Dataset, copy_datasets
 from stepwell.errors import BadInput
 
@@ -33,7 +33,7 @@ def read(tmp_path):
         if content is not None:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        info = copy_datasets(Data(train=str(tmp_path / name), **settings), tmp_path)
+        info = copy_datasets(DataConfig(train=str(tmp_path / name), **settings), tmp_path)
         return list(Dataset(tmp_path, "train")), info
 
     return read

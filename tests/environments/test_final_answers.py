@@ -5,14 +5,14 @@ from decimal import Decimal
 
 import pytest
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
 
 
 def score(function, reply, answer=None, prefix="", columns=None, **args):
     sample = Completion(Row(1, "Q", answer, columns or {}), "rows", reply, reply_prefix=prefix)
-    return Rewards(Env(rewards=[{"function": function, "args": args}]), {}).score([sample])["reward"][0]
+    return Rewards(EnvConfig(rewards=[{"function": function, "args": args}]), {}).score([sample])["reward"][0]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.grader import Grader
 from stepwell.environments.rewards import Completion
 from stepwell.environments.rows import Row
@@ -23,7 +23,7 @@ def replies(*texts):
 def grader(tmp_path):
     def grader(code, timeout_s=30):
         (tmp_path / "r.py").write_text(f"import asyncio, os, re, signal, sys\n{code}")
-        return stack.enter_context(closing(Grader(Env(rewards=[f"{tmp_path}/r.py:f"], timeout_s=timeout_s), {})))
+        return stack.enter_context(closing(Grader(EnvConfig(rewards=[f"{tmp_path}/r.py:f"], timeout_s=timeout_s), {})))
 
     with ExitStack() as stack:
         yield grader

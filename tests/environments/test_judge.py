@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import RewardRaised
@@ -47,7 +47,7 @@ def judge(port, replies, timeout_s=60, **args):
         "prompt_template": "{completion}",
         "backoff_s": 0,
     } | args
-    rewards = Rewards(Env(rewards=[{"function": "judge", "args": args}], timeout_s=timeout_s), {})
+    rewards = Rewards(EnvConfig(rewards=[{"function": "judge", "args": args}], timeout_s=timeout_s), {})
     return rewards.score([Completion(Row(1, "Q", "4", {}), "rows", reply) for reply in replies])["reward"]
 
 

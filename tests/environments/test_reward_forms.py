@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments import math_reward
 from stepwell.environments.grader import Grader
 from stepwell.environments.reward_logs import MAX_METRICS
@@ -27,7 +27,7 @@ def env(tmp_path):
     def env(code, *entries, file="r.py", **settings):
         (tmp_path / file).write_text(code)
         entries = [each | {"function": f"{tmp_path / file}:{each.get('function', 'f')}"} for each in entries or [{}]]
-        return Env(rewards=entries, **settings)
+        return EnvConfig(rewards=entries, **settings)
 
     return env
 
@@ -54,7 +54,7 @@ def test_a_timeout_is_never_skipped(env, keyword, wait):
 
 def test_the_math_grader_s_own_timeout_is_never_skipped(monkeypatch):
     monkeypatch.setattr(math_reward, "math", lambda *_: None)
-    assert score(Env(rewards=["exact_match", {"function": "math", "on_none": "skip"}]))["reward"] == [None] * 3
+    assert score(EnvConfig(rewards=["exact_match", {"function": "math", "on_none": "skip"}]))["reward"] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_completion_format_delivers_messages_or_text_and_an_error_names_it(env):
     with pytest.raises(RewardRaised, match="set `completion_format: text`"):
         score(env(reads_text), chat)
     with pytest.raises(BadInput, match="is for your own functions"):
-        score(Env(rewards=[{"function": "exact_match", "completion_format": "messages"}]))
+        score(EnvConfig(rewards=[{"function": "exact_match", "completion_format": "messages"}]))
 
 
 @pytest.mark.parametrize(

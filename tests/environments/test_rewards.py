@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from math_verify.errors import TimeoutException
 
-from stepwell.configs.env import Env
+from stepwell.configs.env import EnvConfig
 from stepwell.environments import math_reward
 from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
@@ -21,7 +21,7 @@ def rewards(tmp_path):
     def rewards(code, *entries, extra=None):
         (tmp_path / "r.py").write_text(code)
         entries = [{"function": f"{tmp_path}/r.py:{name}", "weight": weight} for name, weight in entries or [("f", 1)]]
-        return Rewards(Env(rewards=entries), extra or {})
+        return Rewards(EnvConfig(rewards=entries), extra or {})
 
     return rewards
 
@@ -88,7 +88,7 @@ def test_a_function_is_never_handed_a_mask_in_place_of_a_secret(rewards):
 
 def test_a_row_without_an_answer_is_refused_if_a_reward_needs_one():
     with pytest.raises(BadInput, match="line 7: has no answer, which reward math needs"):
-        Rewards(Env(rewards=["math"]), {}).check(Row(7, "Q", None, {"question": "Q"}), "rows.jsonl")
+        Rewards(EnvConfig(rewards=["math"]), {}).check(Row(7, "Q", None, {"question": "Q"}), "rows.jsonl")
 
 
 @pytest.mark.parametrize(

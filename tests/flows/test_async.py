@@ -4,8 +4,8 @@ import pytest
 
 from stepwell.flows.prefect_client import using
 from stepwell.records.fork import ForkPoint
-from stepwell.workers.generators.transformers.backend import TransformersGenerator
-from stepwell.workers.trainers.torch.backend import TorchTrainer
+from stepwell.workers.rollout.transformers.backend import TransformersGenerator
+from stepwell.workers.training.torch.backend import TorchTrainer
 from tests.inprocess import Fault, train
 from tests.project import Project, final_state, mlflow_steps
 

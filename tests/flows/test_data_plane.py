@@ -8,8 +8,8 @@ import pytest
 from stepwell.dataplane.stores.mooncake import library
 from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.prefect_client import using
-from stepwell.workers.base import WorkerSetup
-from stepwell.workers.store import StoreWorker
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.actors.store import StoreWorker
 from tests.inprocess import Fault, train
 from tests.optional import require
 from tests.project import Project, final_state

@@ -262,5 +262,5 @@ def test_a_cause_ends_with_the_last_exceptions_own_text(trace, text):
 
 
 def test_importing_the_flows_does_not_race_mlflows_thread_for_sqlalchemy():
-    code = "import sys, stepwell.flows.here, stepwell.flows.sweep; print('sqlalchemy' in sys.modules)"
+    code = "import sys, stepwell.flows.in_process, stepwell.flows.sweep; print('sqlalchemy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

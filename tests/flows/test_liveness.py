@@ -6,8 +6,8 @@ from prefect.flow_engine import run_flow
 from prefect.states import Crashed, Pending, Running
 
 from stepwell.flows.deployments import register, terminal_deployment
-from stepwell.flows.liveness import mark_crashed_runs, showing_life
-from stepwell.flows.train import deployed_run_in_turn, train
+from stepwell.flows.liveness import holding_liveness_lock, mark_crashed_runs
+from stepwell.flows.train import queued_if_deployed, train
 
 
 def deployed_run(prefect, state):
@@ -20,7 +20,7 @@ def test_a_run_that_has_yet_to_report_its_end_is_not_crashed(prefect):
     flow_run = deployed_run(prefect, Pending())
 
     def work():
-        with deployed_run_in_turn():
+        with queued_if_deployed():
             pass
         mark_crashed_runs()
         return prefect.read_flow_run(flow_run.id).state_name
@@ -45,7 +45,7 @@ def test_a_run_is_crashed_once_the_last_of_its_processes_is_gone(prefect):
 
 def test_the_tasks_of_a_run_that_the_runner_found_crashed_are_ended(prefect):
     flow_run = deployed_run(prefect, Crashed())
-    with showing_life(flow_run.id):
+    with holding_liveness_lock(flow_run.id):
         task_run = prefect.create_task_run(Task(deployed_run), flow_run.id, "0", state=Running())
         prefect.set_task_run_state(task_run.id, Running(), force=True)
         assert prefect.read_task_run(task_run.id).state_name == "Running"

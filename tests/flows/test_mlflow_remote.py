@@ -31,7 +31,7 @@ from pathlib import Path
 
 from stepwell.flows.reporting.mlflow_view import MlflowView
 from stepwell.records.journal import Journal
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Observer
 
 with MlflowView(Journal(Path(sys.argv[1])), Observer()):
     sys.stdin.read()

@@ -15,7 +15,7 @@ from stepwell.records import views
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.fork import ForkPoint
 from stepwell.records.journal import Journal
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 from tests.inprocess import Fault, train
 from tests.project import Project, final_state, mlflow_of, mlflow_steps, snapshot
 from tests.tiny import save_tiny_model
@@ -79,7 +79,7 @@ def test_a_changed_setting_is_refused_by_name_with_the_folder_untouched(finished
     before = snapshot(finished.run_dir)
     with (
         pytest.raises(BadInput) as refusal,
-        claim_folder(finished.recipe(SIX, *overrides), finished.run_dir, Observer()),
+        claim_folder(finished.recipe(SIX, *overrides), finished.run_dir, Callback()),
     ):
         pass
     assert all(f"  {override.partition('=')[0]}: was" in str(refusal.value) for override in overrides)
@@ -97,7 +97,7 @@ def test_changed_data_or_weights_under_the_same_name_are_refused(project):
 
 
 def test_a_second_driver_and_a_foreign_folder_are_refused(project):
-    with claim_folder(project.recipe(), project.run_dir, Observer()), pytest.raises(BadInput, match="is in use"):
+    with claim_folder(project.recipe(), project.run_dir, Callback()), pytest.raises(BadInput, match="is in use"):
         train(project.recipe(), project.run_dir)
     assert not project.run_dir.exists(), "a run that never began leaves nothing behind"
     before = snapshot(project.folder)

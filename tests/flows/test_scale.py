@@ -11,8 +11,8 @@ from stepwell.configs.loader import override_recipe
 from stepwell.errors import BadInput
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
-from stepwell.workers.extension import check_trainer
-from stepwell.workers.user_code import gather_code, with_code_at_hand
+from stepwell.workers.actors.extension import check_trainer
+from stepwell.workers.actors.user_code import gather_code, with_local_code
 from tests.inprocess import Fault, train
 from tests.project import final_state
 
@@ -114,8 +114,8 @@ def test_a_node_without_the_user_s_folder_gets_a_copy_of_the_code(project, tiny_
     project.write("mine.py", WORKER)
     recipe = project.recipe(f"policy.worker_extension_cls={project.folder}/mine.py:Mine")
     code = gather_code(recipe)
-    assert with_code_at_hand(recipe, code) is recipe
+    assert with_local_code(recipe, code) is recipe
     shutil.rmtree(project.folder)
-    moved = with_code_at_hand(recipe, code)
+    moved = with_local_code(recipe, code)
     check_trainer(moved.policy, tiny_model)
     assert moved.env.rewards[0].function.endswith(recipe.env.rewards[0].function) and moved.env != recipe.env

@@ -16,9 +16,9 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.flows import loop
 from stepwell.flows.claim import claim_folder
 from stepwell.records import views
-from stepwell.records.team import Team
+from stepwell.records.ranks import Ranks
 from stepwell.tasks.run import Run
-from stepwell.workers.tensors import fingerprint
+from stepwell.workers.training.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
 from tests.project import mlflow_of, wait_until
 from tests.tiny import save_tiny_model
@@ -62,7 +62,7 @@ def test_a_step_equals_grpo_written_out_with_plain_transformers(project, tiny_mo
         optimizer.zero_grad()
     trained = AutoModelForCausalLM.from_pretrained(project.journal.model)
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
-    assert fingerprint(trained.named_parameters(), Team()) == project.status()["fingerprint"]
+    assert fingerprint(trained.named_parameters(), Ranks()) == project.status()["fingerprint"]
     assert trained.lm_head.weight is trained.model.embed_tokens.weight
     assert AutoTokenizer.from_pretrained(project.journal.model).chat_template
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import create_model
 
-from stepwell.configs.env import Reward
+from stepwell.configs.env import RewardConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.released import stable_settings
 from stepwell.records import views
@@ -31,9 +31,9 @@ def test_a_format_1_folder_opens_whole(tmp_path):
 def test_keys_that_a_later_release_adds_count_only_once_they_are_set():
     journal = Journal(Path(__file__).with_name("format-1"))
     start, env = last_start(journal), Recipe.model_fields["env"].annotation
-    reward = create_model("Reward", __base__=Reward, on_none=(str, "unscorable"))
+    reward = create_model("Reward", __base__=RewardConfig, on_none=(str, "unscorable"))
     env = create_model("Env", __base__=env, rewards=(tuple[reward, ...], ...), agent=(str | None, None))
-    later = create_model("Recipe", __base__=Recipe, env=(env, ...), sft=(Reward | None, None))
+    later = create_model("Recipe", __base__=Recipe, env=(env, ...), sft=(RewardConfig | None, None))
 
     def with_env(**changes):
         return later.model_validate(start.recipe | {"env": start.recipe["env"] | changes})

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stepwell.configs.loader import load_recipe
-from stepwell.configs.operations import Checkpointing
+from stepwell.configs.operations import CheckpointingConfig
 from stepwell.dataplane.weights import Version
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records import files
@@ -77,7 +77,7 @@ class FailingDisk:
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_crash_at_any_write_loses_no_finished_step_and_leaves_nothing_half_made(tmp_path, seed):
-    rng, journal, keep = random.Random(seed), Journal(tmp_path), Checkpointing(keep_top_k=1, keep_last_batches=0)
+    rng, journal, keep = random.Random(seed), Journal(tmp_path), CheckpointingConfig(keep_top_k=1, keep_last_batches=0)
     finished = crashes = 0
     while finished < 6:
         with pytest.MonkeyPatch.context() as patch, suppress(PowerCut):
@@ -165,7 +165,7 @@ def test_pruning_keeps_the_best_and_what_recovery_needs(tmp_path, settings, chec
         journal.validations.write(
             step, Validation(step=step, method="m", metrics={"validation/accuracy": accuracy}, shown=[])
         )
-    prune(journal, Checkpointing(**settings))
+    prune(journal, CheckpointingConfig(**settings))
     assert Checkpoints(tmp_path).steps() == checkpoints
     assert [seal.step for seal in journal.seals if Batches(tmp_path).has(seal)] == list(range(first_batch, 8))
 

@@ -12,10 +12,10 @@ class Store(Protocol):
     def open(self, address: str, previous: "Store | None") -> "Store":
         """`address` is this worker's own. Returns `previous` if that still serves, and otherwise closes it."""
 
-    def put(self, values: Mapping[str, Encoded], *, lent: bool = False) -> None:
+    def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
         """A key is written once: a second write raises `AlreadyWritten`. A full store raises `StoreFull`.
 
-        A lent value may stay with the writer and be lost with it. That saves a copy between nodes.
+        A value put `by_reference` may stay with the writer and be lost with it. That saves a copy between nodes.
         """
 
     def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:

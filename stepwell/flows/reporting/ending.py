@@ -49,7 +49,7 @@ class EndedEarly(CancelledRun):
 
 
 @contextmanager
-def saying_how_it_ends() -> Iterator[None]:
+def reporting_final_state() -> Iterator[None]:
     """Around the whole body of a flow, so that what stopped it is said once, and last."""
     _has_said_its_end[str(flow_run.id)] = False
     try:

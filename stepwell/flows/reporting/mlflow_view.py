@@ -21,7 +21,7 @@ from stepwell.records.tracking.mirror import Mirror
 from stepwell.records.tracking.runs import open_run
 from stepwell.records.tracking.server import TrackingServer, cause_of
 from stepwell.records.tracking.system import PERIOD_S
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 
 _PATIENCE_S = 120
 _PATIENCE_WHEN_STOPPED_S = 6
@@ -41,7 +41,7 @@ _PARTS = (
 _ending_abandoned_runs = threading.Lock()
 
 
-def check_tracking(recipe: Recipe, observer: Observer) -> None:
+def check_tracking(recipe: Recipe, callback: Callback) -> None:
     """Refuses a user's MLflow that could never take this run. One that is down or slow holds up no training."""
     server, refusals = tracking_server(), list[BadInput]()
     server.check_supported()
@@ -59,7 +59,7 @@ def check_tracking(recipe: Recipe, observer: Observer) -> None:
         except Exception:  # the view reports it
             is_connected.set()
 
-    observer.stage(f"Checking MLflow at {server.address}")
+    callback.stage(f"Checking MLflow at {server.address}")
     (thread := threading.Thread(target=look, daemon=True)).start()
     is_connected.wait(6 * _CHECK_S)  # mostly the import of MLflow
     thread.join(_CHECK_S)
@@ -88,9 +88,9 @@ def end_abandoned_runs() -> None:
             threading.Thread(target=end, args=(notes,), daemon=True).start()
 
 
-class MlflowView(Observer):
-    def __init__(self, journal: Journal, audience: Observer) -> None:
-        self._journal, self._audience, self._server = journal, audience, tracking_server()
+class MlflowView(Callback):
+    def __init__(self, journal: Journal, callbacks: Callback) -> None:
+        self._journal, self._audience, self._server = journal, callbacks, tracking_server()
         self._mirror: Mirror | None = None
         self._note: Path | None = None
         self._stack = ExitStack()

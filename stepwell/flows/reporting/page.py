@@ -14,7 +14,7 @@ from stepwell.flows.reporting.links import mlflow_ui
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
-from stepwell.tasks.observer import Observer
+from stepwell.tasks.callbacks import Callback
 
 _IN_LINE = {
     "reward": "train/reward",
@@ -25,7 +25,7 @@ _IN_LINE = {
 }
 
 
-class PageLog(Observer):
+class PageLog(Callback):
     """Create it inside the flow run. Prefect sends logs in the background."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from stepwell.flows.services import prefect_settings
 from stepwell.flows.services.guard import LOOPBACK
 from stepwell.flows.services.prefect_database import Database
 from stepwell.flows.services.prefect_settings import NamedServer
-from stepwell.workers.keeper import Service
+from stepwell.processes.supervisor import Service
 
 REPORT = "database.json"
 """The file in an embedded server's scratch folder in which it says which database it has opened."""

@@ -24,9 +24,9 @@ from stepwell.flows.services.prefect_server import (
     users_own_server,
 )
 from stepwell.flows.services.prefect_settings import named_server
+from stepwell.processes.supervisor import Service
 from stepwell.records.tracking.server import cause_of
-from stepwell.tasks.observer import Observer
-from stepwell.workers.keeper import Service
+from stepwell.tasks.callbacks import Callback
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Addresses:
     mlflow_port: int
 
 
-def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Callable[[str, str], None]) -> NoReturn:
+def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Callable[[str, str], None]) -> NoReturn:
     """Calls `ready` with the addresses of Prefect's UI and of MLflow's table of runs."""
     auth, own_mlflow = _auth(at.host), os.environ.get("MLFLOW_TRACKING_URI")
     _check_names(recipes)
@@ -45,11 +45,11 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
     with being_up(), ExitStack() as stack:
         ports = {} if own_prefect else {"--prefect-port": at.prefect_port}
         _check_ports(at.host, ports | ({} if own_mlflow else {"--mlflow-port": at.mlflow_port}))
-        observer.stage("Starting the servers")
+        callback.stage("Starting the servers")
         api = own_prefect or stack.enter_context(start_server(at.host, at.prefect_port, auth, private=False))
         services = [api.service] if api.service else []
         # Before MLflow's server opens the database, so that what is wrong with that is said here.
-        runs_page = mlflow_runs_page(recipes[0], observer)
+        runs_page = mlflow_runs_page(recipes[0], callback)
         mlflow = None if own_mlflow else address_of(at.host, at.mlflow_port)
         if mlflow:
             command = server_command("mlflow", at.host, at.mlflow_port)
@@ -59,13 +59,13 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
         from stepwell.flows.reporting import links
         from stepwell.flows.services.deploy import deploy
 
-        _report_database(api, observer)
+        _report_database(api, callback)
         api.wait()
         if mlflow:
             service.wait_until(lambda: answers(f"{mlflow}/health"))
         announce(servers := Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
         stack.enter_context(prefect_client.using(api))
-        runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack, observer.warn))
+        runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack, callback.warn))
         services.append(stack.enter_context(runner))
         ready(links.prefect_ui(), f"{ui}{runs_page}" if (ui := links.mlflow_ui()) else tracking_server().address)
         while True:
@@ -74,7 +74,7 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
             end_abandoned_runs()
             for service in services:
                 if service.restart_if_ended():
-                    observer.warn(f"{service.name} ended unexpectedly, and was started again.")
+                    callback.warn(f"{service.name} ended unexpectedly, and was started again.")
                     if service is api.service:
                         _check_restarted_database(api)
             with suppress(OSError, RunFailed):  # such as a full disk
@@ -82,27 +82,27 @@ def up(recipes: Sequence[Recipe], at: Addresses, observer: Observer, ready: Call
             time.sleep(2)
 
 
-def mlflow_runs_page(recipe: Recipe, observer: Observer) -> str:
+def mlflow_runs_page(recipe: Recipe, callback: Callback) -> str:
     """MLflow's front page leads to overviews of traces. The table of runs needs an experiment, so this creates it."""
     server = tracking_server()
     try:
-        experiment = server.experiment_id(server.connect(observer.warn), recipe.logger.mlflow.experiment_name)
+        experiment = server.experiment_id(server.connect(callback.warn), recipe.logger.mlflow.experiment_name)
     except Exception as error:  # MLflow and its plug-ins raise all kinds
         if server.artifacts and isinstance(error, BadInput):  # our own server couldn't start
             raise
-        observer.warn(f"MLflow at {server.address} has no table of runs for {recipe.name}: {cause_of(error)}.")
+        callback.warn(f"MLflow at {server.address} has no table of runs for {recipe.name}: {cause_of(error)}.")
         return "/#/experiments?workflowType=machine_learning"
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
 
 
-def _report_database(api: PrefectApi, observer: Observer) -> None:
+def _report_database(api: PrefectApi, callback: Callback) -> None:
     """Says whose server it is. Ours must not take schedules that a temporary database would lose."""
     if not (database := api.database()):
-        observer.note(api.describe())
+        callback.note(api.describe())
     elif database.is_temporary:
         raise BadInput(database.news)
     else:
-        observer.note(f"Prefect: embedded. {database.news or f'Its database is {database.file}.'}")
+        callback.note(f"Prefect: embedded. {database.news or f'Its database is {database.file}.'}")
     api.forget_database()
 
 

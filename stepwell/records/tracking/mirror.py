@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.schema import Commit, Shown, Validation
+from stepwell.records.schema import Commit, ShownSample, Validation
 from stepwell.records.tracking.artifacts import RunArtifacts
 from stepwell.records.tracking.notes import link_to_prefect
 from stepwell.records.tracking.picture import draw
@@ -129,7 +129,7 @@ class Mirror:
         kind, samples = self._samples_of(record)
         log_traces(self._client.tracking_uri, self._run, kind, record.step, record.time, samples)
 
-    def _samples_of(self, record: Commit | Validation) -> tuple[str, list[Shown]]:
+    def _samples_of(self, record: Commit | Validation) -> tuple[str, list[ShownSample]]:
         if isinstance(record, Validation):
             return "validation", record.shown
         seal = self._journal.seals.whole(record.step)

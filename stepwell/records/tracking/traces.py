@@ -8,10 +8,10 @@ import xxhash
 
 from stepwell.errors import RunFailed
 from stepwell.records.markdown import fenced
-from stepwell.records.schema import Shown
+from stepwell.records.schema import ShownSample
 
 
-def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples: list[Shown]) -> None:
+def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples: list[ShownSample]) -> None:
     """One trace per reply. Its id is derived, so logging it again makes no second one.
 
     MLflow's usual tracing calls send to a process-wide destination, which belongs to the user's program.

@@ -1,1 +1,1 @@
-"""Running a transformers model: what the torch trainer and the transformers generator share."""
+"""Finding, checking and running a transformers model: what training and rollout share."""

@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from stepwell.configs.policy import Policy
+from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
 from stepwell.workers.models.linear import use_onednn
 
@@ -49,7 +49,7 @@ class Compute:
         }
 
 
-def configure(policy: Policy, threads: int) -> Compute:
+def configure(policy: PolicyConfig, threads: int) -> Compute:
     """Resolves the policy's automatic settings and applies them to this whole process."""
     cuda = torch.cuda.is_available()
     bfloat16 = cuda if policy.precision == "auto" else policy.precision == "bfloat16"

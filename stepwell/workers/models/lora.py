@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from stepwell.configs.policy import Policy
+from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 ADAPTER = "default"
 
 
-def add_adapters(model: PreTrainedModel, policy: Policy) -> None:
+def add_adapters(model: PreTrainedModel, policy: PolicyConfig) -> None:
     """Freezes the model and gives it adapters that do not change its output yet."""
     from peft import inject_adapter_in_model
 
@@ -35,7 +35,7 @@ def add_adapters(model: PreTrainedModel, policy: Policy) -> None:
     model.eval()
 
 
-def adapter_config(model: PreTrainedModel, policy: Policy, targets: list[str]) -> "LoraConfig":
+def adapter_config(model: PreTrainedModel, policy: PolicyConfig, targets: list[str]) -> "LoraConfig":
     from peft import LoraConfig
 
     config = LoraConfig(

@@ -9,10 +9,10 @@ from stepwell.dataplane.codec import Bytes
 from stepwell.dataplane.stores.mooncake.library import check
 
 BLOCK_BYTES = 33 * 2**20
-"""Room for two parcels, or two buckets of weights with their headers."""
+"""Room for two buffers, or two buckets of weights with their headers."""
 
 
-class Buffers:
+class BufferPool:
     """Holds no more blocks than were ever in use at once."""
 
     def __init__(self, client: Any) -> None:

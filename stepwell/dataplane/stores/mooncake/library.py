@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stepwell.configs.operations import Mooncake
-from stepwell.dataplane.stores.shelf import StoreFull
+from stepwell.configs.operations import MooncakeConfig
+from stepwell.dataplane.stores.shard import StoreFull
 from stepwell.errors import BadInput, DataLost, RunFailed
 
 _NO_SPACE = -200
@@ -39,7 +39,7 @@ def import_mooncake() -> ModuleType:
         raise BadInput(f"data_plane.backend: Mooncake can't be loaded: {error}\n{remedy}") from None
 
 
-def connect(settings: Mooncake, master: str, address: str, segment_bytes: int) -> Any:
+def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: int) -> Any:
     """A client that lends `segment_bytes` of this process's memory to the store."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 
-from stepwell.configs.operations import Mooncake
+from stepwell.configs.operations import MooncakeConfig
 from stepwell.dataplane.stores.mooncake.library import check, connect
 from stepwell.dataplane.stores.mooncake.store import Segment
 
@@ -12,8 +12,8 @@ _BATCH_KEYS = 128
 
 
 class SegmentOwner:
-    def __init__(self, settings: Mooncake, master: str, address: str, capacity: int) -> None:
-        # With room for the allocator's gaps, so that it is the shelf that says when the store is full.
+    def __init__(self, settings: MooncakeConfig, master: str, address: str, capacity: int) -> None:
+        # With room for the allocator's gaps, so that it is the shard that says when the store is full.
         self._client = connect(settings, master, address, capacity + capacity // 4 + 2**26)
         self.segment = Segment(self._client.get_hostname(), f"stepwell-{uuid.uuid4().hex}-")
 

@@ -1,6 +1,6 @@
 """A worker's connection to Mooncake.
 
-Mooncake holds the parcels, and the shelves hold their names. That makes up for what it lacks: it ignores a second
+Mooncake holds the buffers, and the shards hold their names. That makes up for what it lacks: it ignores a second
 write, can't list keys or sizes cheaply, and says that a key exists for seconds after its segment is gone.
 """
 
@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
-from stepwell.configs.operations import Mooncake
+from stepwell.configs.operations import MooncakeConfig
 from stepwell.dataplane.codec import Bytes, Encoded
-from stepwell.dataplane.stores.mooncake.buffers import BLOCK_BYTES, Buffers
+from stepwell.dataplane.stores.mooncake.buffers import BLOCK_BYTES, BufferPool
 from stepwell.dataplane.stores.mooncake.library import check, connect, import_mooncake
-from stepwell.dataplane.stores.parcels import by_shelf, fill, plan_parcels
+from stepwell.dataplane.stores.packing import by_shard, fill, plan_buffers
 from stepwell.dataplane.stores.protocol import Store
-from stepwell.dataplane.stores.shelf import Parcel, Shelves
+from stepwell.dataplane.stores.shard import Buffer, StoreShards
 from stepwell.errors import DataLost
 
 T = TypeVar("T")
@@ -31,15 +31,15 @@ class Segment(NamedTuple):
 
     name: str
     namespace: str
-    """How the names of its parcels begin. No other segment has the same, on a shared master either."""
+    """How the names of its buffers begin. No other segment has the same, on a shared master either."""
 
 
 class MooncakeStore:
     _client: Any
-    _buffers: Buffers
+    _pool: BufferPool
 
-    def __init__(self, shelves: Shelves, settings: Mooncake, master: str, segments: Sequence[Segment]) -> None:
-        self.shelves, self._settings, self._master, self._segments = shelves, settings, master, segments
+    def __init__(self, shards: StoreShards, settings: MooncakeConfig, master: str, segments: Sequence[Segment]) -> None:
+        self.shards, self._settings, self._master, self._segments = shards, settings, master, segments
 
     def open(self, address: str, previous: Store | None) -> Store:
         if isinstance(previous, MooncakeStore):
@@ -47,7 +47,7 @@ class MooncakeStore:
                 return previous
             previous.close()
         self._client = connect(self._settings, self._master, address, segment_bytes=0)
-        self._buffers = Buffers(self._client)
+        self._pool = BufferPool(self._client)
         return self
 
     def close(self) -> None:
@@ -55,39 +55,39 @@ class MooncakeStore:
             print(f"Mooncake's client did not close cleanly (its error {code})")  # its master may be gone
         self._client = None
 
-    def put(self, values: Mapping[str, Encoded], *, lent: bool = False) -> None:
+    def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
         shares = {
             number: [
-                parcel._replace(content=f"{self._segments[number].namespace}{uuid.uuid4().hex}")
-                for parcel in plan_parcels(keys, values)
+                buffer._replace(content=f"{self._segments[number].namespace}{uuid.uuid4().hex}")
+                for buffer in plan_buffers(keys, values)
             ]
-            for number, keys in by_shelf(values, len(self.shelves)).items()
+            for number, keys in by_shard(values, len(self.shards)).items()
         }
-        self.shelves.call("put", shares)  # first, as they refuse a second write and one that doesn't fit
-        for number, parcels in shares.items():
+        self.shards.call("put", shares)  # first, as they refuse a second write and one that doesn't fit
+        for number, buffers in shares.items():
             config = import_mooncake().ReplicateConfig()
             config.with_hard_pin = True  # or a segment that fills up evicts in silence
             config.preferred_segment = self._segments[number].name
-            for batch in _batches(parcels, [parcel.size for parcel in parcels]):
+            for batch in _batches(buffers, [buffer.size for buffer in buffers]):
                 self._write(batch, values, config)
 
     def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:
-        shares = self.shelves.call("get", by_shelf(keys, len(self.shelves))).values()
-        spans = [span for parcels in shares for parcel in parcels for span in _spans(parcel)]
+        shares = self.shards.call("get", by_shard(keys, len(self.shards))).values()
+        spans = [span for buffers in shares for buffer in buffers for span in _spans(buffer)]
         for batch in _batches(spans, [span.size for span in spans]):
             yield from self._read(batch).items()
 
-    def _write(self, parcels: list[Parcel], values: Mapping[str, Encoded], config: Any) -> None:
-        sizes = [parcel.size for parcel in parcels]
-        buffer, starts = self._buffers.take(sum(sizes)), accumulate(sizes, initial=0)
-        pointers = [fill(p, values, buffer[at:]).ctypes.data for p, at in zip(parcels, starts, strict=False)]
-        check(self._client.batch_put_from([p.content for p in parcels], pointers, sizes, config), "write")
+    def _write(self, buffers: list[Buffer], values: Mapping[str, Encoded], config: Any) -> None:
+        sizes = [buffer.size for buffer in buffers]
+        buffer, starts = self._pool.take(sum(sizes)), accumulate(sizes, initial=0)
+        pointers = [fill(p, values, buffer[at:]).ctypes.data for p, at in zip(buffers, starts, strict=False)]
+        check(self._client.batch_put_from([p.content for p in buffers], pointers, sizes, config), "write")
 
     def _read(self, spans: list["_Span"]) -> dict[str, Bytes]:
         """Into one buffer, of which the values stay views."""
         *starts, size = accumulate((span.size + -span.size % 16 for span in spans), initial=0)
         names, sizes = [span.name for span in spans], [span.size for span in spans]
-        buffer = self._buffers.take(size)
+        buffer = self._pool.take(size)
         if all(span.is_whole for span in spans):
             counts = self._client.batch_get_into(names, [buffer.ctypes.data + start for start in starts], sizes)
         else:
@@ -114,17 +114,17 @@ class _Span(NamedTuple):
     places: dict[str, tuple[int, int]]
 
 
-def _spans(parcel: Parcel) -> Iterator[_Span]:
-    """The stretches of a parcel that hold its wanted values."""
+def _spans(buffer: Buffer) -> Iterator[_Span]:
+    """The stretches of a buffer that hold its wanted values."""
     runs: list[dict[str, tuple[int, int]]] = []
     end = -_GAP_BYTES
-    for key, place in sorted(parcel.places.items(), key=lambda item: item[1]):
+    for key, place in sorted(buffer.places.items(), key=lambda item: item[1]):
         if place[0] - end >= _GAP_BYTES:
             runs.append({})
         runs[-1][key], end = place, place[1]
     for run in runs:
         start, end = min(run.values())[0], max(run.values())[1]
-        yield _Span(parcel.content, start, end - start, end - start == parcel.size, run)
+        yield _Span(buffer.content, start, end - start, end - start == buffer.size, run)
 
 
 def _batches(items: Sequence[T], sizes: Sequence[int]) -> Iterator[list[T]]:

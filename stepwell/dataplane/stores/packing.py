@@ -1,0 +1,37 @@
+"""Spreads keys over the shards, and packs each shard's values into buffers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import xxhash
+
+from stepwell.dataplane.codec import Bytes, Encoded
+from stepwell.dataplane.stores.shard import Buffer
+
+BUFFER_BYTES = 16 * 2**20
+ALIGNMENT = 16
+
+
+def by_shard(keys: Iterable[str], count: int) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for key in keys:
+        found.setdefault(xxhash.xxh3_64_intdigest(key.encode()) % count, []).append(key)
+    return found
+
+
+def plan_buffers(keys: Iterable[str], values: Mapping[str, Encoded]) -> Iterator[Buffer]:
+    """Without content. A value larger than a buffer gets one of its own."""
+    places: dict[str, tuple[int, int]] = {}
+    end = 0
+    for key in keys:
+        if places and end + values[key].size > BUFFER_BYTES:
+            yield Buffer(None, end, places)
+            places, end = {}, 0
+        start = end + -end % ALIGNMENT
+        places[key] = start, (end := start + values[key].size)
+    yield Buffer(None, end, places)
+
+
+def fill(buffer: Buffer, values: Mapping[str, Encoded], into: Bytes) -> Bytes:
+    for key, (start, end) in buffer.places.items():
+        values[key].write(into[start:end])
+    return into

@@ -1,0 +1,103 @@
+"""Drives a flow run in this process, yet under a deployment: the UI's Retry needs one, and it can't be added later."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from uuid import UUID
+
+from prefect import Flow, get_client
+from prefect.exceptions import TerminationSignal
+from prefect.flow_engine import run_flow
+from prefect.states import Cancelled, Pending
+
+from stepwell.configs.secrets import redact
+from stepwell.errors import RunFailed
+from stepwell.flows.deployments import register, terminal_deployment
+from stepwell.flows.home import running_servers
+from stepwell.flows.liveness import holding_liveness_lock, mark_crashed_runs
+from stepwell.flows.prefect_client import UNREACHABLE, deliver_reports, impatient, using
+from stepwell.flows.reporting.ending import STOPPED, reporting_final_state, stopped_if_unfinished
+from stepwell.flows.reporting.follower import Follower
+from stepwell.flows.services.prefect_server import PrefectApi
+from stepwell.records.views import RunResult
+from stepwell.tasks.callbacks import Callback
+from stepwell.tasks.phase import last_parent_task_run
+
+T = TypeVar("T")
+
+
+def run_in_process(
+    api: PrefectApi,
+    flow: Flow[..., Any],
+    name: str,
+    parameters: dict[str, Any],
+    work: Callable[[], T],
+    callback: Callback,
+) -> T:
+    """Prefect records a run of `flow` with `parameters`, and that is what Retry starts. Here, `work` is run."""
+    outcome: Future[T] = Future()
+    our_handler = signal.getsignal(signal.SIGTERM)
+
+    def drive() -> Any:
+        if callable(our_handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, our_handler)  # Prefect has replaced it
+        try:
+            with reporting_final_state():
+                outcome.set_result(result := work())
+                return stopped_if_unfinished(result) if isinstance(result, RunResult) else None
+        except (KeyboardInterrupt, TerminationSignal):
+            if not outcome.done():
+                outcome.set_exception(KeyboardInterrupt())
+            return Cancelled(message=STOPPED)
+        except Exception as error:
+            outcome.set_exception(error)
+            raise
+
+    callback.note(api.describe())
+    with using(api):
+        try:
+            mark_crashed_runs()
+            with get_client(sync_client=True) as client:
+                deployment = register(terminal_deployment(flow))
+                # Pending, not Scheduled, so that no runner picks it up.
+                flow_run = client.create_flow_run_from_deployment(
+                    deployment, parameters=redact(parameters), name=name, state=Pending()
+                )
+            flow_run.parameters = {}  # only in our copy: `drive` takes none
+            with holding_liveness_lock(flow_run.id), _heeding_cancel(flow_run.id, api), impatient(retries=2):
+                run_flow(Flow(drive, name=flow.name, persist_result=False), flow_run, return_type="state")
+        except UNREACHABLE as error:
+            if not outcome.done():
+                raise RunFailed(f"Prefect at {redact(api.url)} did not take the run: {redact(str(error))}") from None
+            callback.warn("Prefect did not answer, so its page does not show how this run ended.")
+        finally:
+            deliver_reports(last_parent_task_run.get() if api.service else None)
+    if not outcome.done():
+        raise RunFailed("Prefect did not start the flow run. It may have been cancelled in the UI.")
+    return outcome.result()
+
+
+@contextmanager
+def _heeding_cancel(flow_run_id: UUID, api: PrefectApi) -> Iterator[None]:
+    """The UI's Cancel only changes a state. For a run that no runner started, nobody else would act on it."""
+    done = threading.Event()
+
+    def look() -> None:
+        if api.service and not running_servers().prefect:  # a private server's runs show only in the UI of `up`
+            return
+        with impatient(), get_client(sync_client=True) as client:
+            state = client.read_flow_run(flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled()) and not done.is_set():
+            done.set()
+            os.kill(os.getpid(), signal.SIGINT)
+
+    watcher = Follower(look, every_s=2)
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.close(0)

@@ -1,0 +1,64 @@
+"""How a run reports to its views: the terminal, MLflow and its Prefect page."""
+
+from stepwell.records.journal import Journal
+from stepwell.records.schema import Commit, Validation
+
+
+class Callback:
+    """Override what you need. No method may block or raise: training waits for none of its views."""
+
+    def stage(self, text: str) -> None:
+        """Something that takes a while has begun."""
+
+    def note(self, text: str) -> None:
+        """Something that the user will want to know afterwards too."""
+
+    def warn(self, text: str) -> None:
+        pass
+
+    def opened(self, journal: Journal, num_steps: int) -> None:
+        """The run's folder is known, and is ours."""
+
+    def committed(self, commit: Commit) -> None:
+        pass
+
+    def validated(self, validation: Validation) -> None:
+        pass
+
+    def checkpointed(self, step: int) -> None:
+        pass
+
+
+class CallbackList(Callback):
+    """Passes every event on to all of its members."""
+
+    def __init__(self, *members: Callback) -> None:
+        self.members = list(members)
+
+    def stage(self, text: str) -> None:
+        for member in self.members:
+            member.stage(text)
+
+    def note(self, text: str) -> None:
+        for member in self.members:
+            member.note(text)
+
+    def warn(self, text: str) -> None:
+        for member in self.members:
+            member.warn(text)
+
+    def opened(self, journal: Journal, num_steps: int) -> None:
+        for member in self.members:
+            member.opened(journal, num_steps)
+
+    def committed(self, commit: Commit) -> None:
+        for member in self.members:
+            member.committed(commit)
+
+    def validated(self, validation: Validation) -> None:
+        for member in self.members:
+            member.validated(validation)
+
+    def checkpointed(self, step: int) -> None:
+        for member in self.members:
+            member.checkpointed(step)

@@ -1,0 +1,115 @@
+"""The scorer worker. Being the one worker without a model, it also carries batches to and from disk."""
+
+from typing import Any
+
+from stepwell.dataplane.client import DataPlaneClient
+from stepwell.dataplane.meta import KVBatchMeta, SampleKey
+from stepwell.environments.grader import Grader
+from stepwell.environments.rewards import Completion
+from stepwell.environments.rows import Row
+from stepwell.environments.sources import Split
+from stepwell.records.batches import Batch, Batches
+from stepwell.records.schema import Seal, ShownSample
+from stepwell.workers.actors.base import Worker, WorkerSetup
+from stepwell.workers.actors.user_code import with_local_code
+
+SHOWN_CHARACTERS = 4000
+
+
+class ScorerWorker(Worker):
+    def __init__(self, setup: WorkerSetup) -> None:
+        super().__init__(setup)
+        self._envs = with_local_code(setup.recipe, setup.code).envs
+        graders = {
+            env.model_dump_json(): env for env in self._envs.values()
+        }  # datasets with the same rewards share one
+        started = {key: Grader(env, setup.recipe.extra) for key, env in graders.items()}
+        self._graders = {dataset: started[env.model_dump_json()] for dataset, env in self._envs.items()}
+        self._batches = Batches(setup.run_folder)
+
+    def score(self, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
+        """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function."""
+        columns = ["row", "completion", "completion_ids"] + ["turns", "environment_reward"] * ("turns" in batch.columns)
+        samples = zip(self.client.read(batch, columns), batch.tags["finish_reason"], strict=True)
+        completions = [self._completion(sample, reason, split) for sample, reason in samples]
+        names = [f"rewards/{name}" for env in self._envs.values() for name in env.reward_names]
+        tags: dict[str, list[Any]] = {name: [None] * len(batch) for name in ("reward", "accuracy", "timed_out", *names)}
+        for dataset in dict.fromkeys(batch.tags["dataset"]):
+            places = [i for i, each in enumerate(batch.tags["dataset"]) if each == dataset]
+            scores: dict[str, Any] = self._graders[dataset].score([completions[i] for i in places])
+            scores["accuracy"] = scores[f"rewards/{self._envs[dataset].reward_names[0]}"]
+            for name, values in scores.items():
+                column = tags.setdefault(name, [None] * len(batch))  # what a reward logs has no name beforehand
+                for place, value in zip(places, values, strict=True):
+                    column[place] = value
+        return batch.with_tags(tags)
+
+    def _completion(self, sample: dict[str, Any], finish_reason: str, split: Split) -> Completion:
+        fields = dict(sample["row"])
+        prefix = fields.pop("reply_prefix", "")
+        return Completion(
+            row := Row(**fields),
+            self.setup.inputs.data[split].source_of(row),
+            sample["completion"],
+            sample["completion_ids"].tolist(),
+            finish_reason,
+            sample.get("turns", ()),
+            sample.get("environment_reward", 0.0),
+            reply_prefix=prefix,
+        )
+
+    def show(self, batch: KVBatchMeta) -> list[ShownSample]:
+        """The only text that reaches the driver."""
+        advantages = batch.tags.get("advantage", [None] * len(batch))
+        return [
+            ShownSample(
+                prompt=_cut(_last_turn(sample["row"]["prompt"])),
+                completion=_cut(_transcript(sample["turns"]) if "turns" in sample else sample["completion"]),
+                answer=None if sample["row"]["answer"] is None else _cut(str(sample["row"]["answer"])),
+                reward=batch.tags["reward"][i],
+                advantage=advantages[i],
+                finish_reason=batch.tags["finish_reason"][i],
+            )
+            for i, sample in enumerate(
+                self.client.read(batch, ["row", "turns" if "turns" in batch.columns else "completion"])
+            )
+        ]
+
+    def write_batch(self, step: int, batch: KVBatchMeta) -> str:
+        groups = self.client.read_groups(batch, list(batch.columns))
+        numbers = {prefix: number for number, prefix in enumerate(groups)}
+        whole = Batch(
+            groups=list(groups.values()),
+            samples=[(numbers[key.prefix], key.row) for key in batch.keys],
+            prompt_lengths=list(batch.prompt_lengths),
+            reply_lengths=list(batch.reply_lengths),
+            tags={name: list(values) for name, values in batch.tags.items()},
+        )
+        return self._batches.write(step, whole)
+
+    def refill(self, seal: Seal, prefix: str) -> KVBatchMeta:
+        return put_back(self.client, self._batches.read(seal), prefix)
+
+
+def put_back(client: DataPlaneClient, whole: Batch, prefix: str) -> KVBatchMeta:
+    """Writes a sealed batch to the store again, under new keys."""
+    client.write_groups({f"{prefix}/{number}": group for number, group in enumerate(whole.groups)})
+    keys = (SampleKey(f"{prefix}/{group}", row) for group, row in whole.samples)
+    columns = {name: name for name in whole.groups[0]}
+    return KVBatchMeta(keys, columns, whole.prompt_lengths, whole.reply_lengths, whole.tags)
+
+
+def _last_turn(prompt: str | list[dict[str, Any]]) -> str:
+    """With the question before it, if it is the start of the reply."""
+    if isinstance(prompt, str):
+        return prompt
+    return _transcript(prompt[-2:]) if prompt[-1]["role"] == "assistant" else str(prompt[-1]["content"])
+
+
+def _transcript(turns: list[dict[str, Any]]) -> str:
+    return "\n".join(f"[{turn['role']}] {turn['content']}" for turn in turns)
+
+
+def _cut(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,0 +1,262 @@
+"""The trainer worker, and the frozen reference model. Each call names the version that it expects."""
+
+import functools
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from stepwell.algorithms.seeds import derive_seed
+from stepwell.algorithms.summaries import generated_lengths
+from stepwell.configs.algorithm import UpdateSettings
+from stepwell.configs.policy import PolicyConfig
+from stepwell.dataplane.meta import KVBatchMeta
+from stepwell.dataplane.weights import Version, publish_weights
+from stepwell.errors import DataLost, Gone, RunFailed, StepwellError
+from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.journal import Journal
+from stepwell.workers.actors.base import Worker, WorkerSetup
+from stepwell.workers.actors.messages import Receipt
+from stepwell.workers.models.source import check_unchanged, model_folder
+from stepwell.workers.training.broadcast import Broadcast
+from stepwell.workers.training.export_tokenizer import replace_chat_template
+from stepwell.workers.training.objective import LossInputs, TokenLoss, grpo_loss
+from stepwell.workers.training.process_group import DistributedRanks
+from stepwell.workers.training.protocol import Forward, TrainerBackend
+from stepwell.workers.training.sample import Sample
+from stepwell.workers.training.tensors import fingerprint, to_raw
+from stepwell.workers.training.torch.backend import TorchTrainer
+from stepwell.workers.training.update import SampleMeta, outline_of, own_shard, reference_logprobs, update, update_shard
+
+W = TypeVar("W", bound="_ModelWorker")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _backend_class(policy: PolicyConfig) -> Callable[..., TrainerBackend]:
+    if policy.backend == "megatron":
+        from stepwell.workers.training.megatron.backend import MegatronTrainer
+
+        return MegatronTrainer
+    return TorchTrainer
+
+
+def _on_the_gpu(method: Callable[Concatenate[W, P], T]) -> Callable[Concatenate[W, P], T]:
+    """Where models take turns, the weights are on the GPU only for the length of such a call."""
+
+    @functools.wraps(method)
+    def call(worker: W, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not worker.setup.colocated:
+            return method(worker, *args, **kwargs)
+        worker.backend.onload()
+        try:
+            return method(worker, *args, **kwargs)
+        finally:
+            worker.backend.offload()
+
+    return call
+
+
+class _ModelWorker(Worker):
+    """One rank. All ranks of its group get each call, with the whole batch's metadata, and read their own shard."""
+
+    def __init__(self, setup: WorkerSetup, *, trainable: bool) -> None:
+        super().__init__(setup)
+        self.recipe, self._ranks = setup.recipe, DistributedRanks()
+        self.rank, self.world_size = self._ranks.rank, self._ranks.size
+        folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.grpo.seed, "adapters")
+        self.backend = _backend_class(self.recipe.policy)(
+            folder, self.recipe.policy, threads=self.threads, trainable=trainable, seed=seed
+        )
+
+    def finish_starting(self) -> None:
+        if self.setup.colocated:
+            self.backend.offload()
+
+    @_on_the_gpu
+    def add_logprobs(self, batch: KVBatchMeta, attempt: str) -> KVBatchMeta:
+        """The starting model's. A group's are one value in the store, so groups stay whole and one rank writes."""
+        shard = batch.subset(own_shard(self.backend, _outline(batch), range(len(batch)), may_split=False))
+        samples = self._ranks.agree(lambda: self._read(shard, with_reference=False))
+        logprobs = reference_logprobs(self.backend, samples, self.recipe.update_settings())
+        if self.backend.is_leader:
+            self.client.write_column(shard, f"reference_logprobs@{attempt}", logprobs)
+        return batch.with_column("reference_logprobs", f"reference_logprobs@{attempt}")
+
+    def _read(self, batch: KVBatchMeta, *, with_reference: bool) -> list[Sample]:
+        columns = ["prompt_ids", "completion_ids", "sampler_logprobs"] + ["reference_logprobs"] * with_reference
+        columns += ["is_generated"] * ("is_generated" in batch.columns)
+        rows = zip(self.client.read(batch, columns), batch.tags["group"], batch.tags["advantage"], strict=True)
+        return [
+            Sample(
+                group=group,
+                prompt_ids=row["prompt_ids"],
+                reply_ids=row["completion_ids"],
+                sampler_logprobs=row["sampler_logprobs"],
+                advantage=advantage,
+                reference_logprobs=row.get("reference_logprobs"),
+                is_generated=row.get("is_generated"),
+            )
+            for row, group, advantage in rows
+        ]
+
+
+class ReferenceWorker(_ModelWorker):
+    """Always the starting model, never a checkpoint."""
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        DistributedRanks().agree(lambda: check_unchanged(setup.inputs.model) if setup.rank == 0 else None)
+        super().__init__(setup, trainable=False)
+        self.finish_starting()
+
+
+class TrainerWorker(_ModelWorker):
+    """One rank of the trainer. Subclass it, and name the subclass in `policy.worker_extension_cls`.
+
+    A subclass may extend `__init__`, replace `loss` and add methods. It may read `rank`, `world_size`, `recipe`,
+    `backend.model` and `backend.optimizer`. All else is internal.
+    """
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        super().__init__(setup, trainable=True)
+        self._checkpoints = Checkpoints(setup.run_folder, self._ranks)
+        self._is_mid_update = False
+
+    def finish_starting(self) -> None:
+        """Apart from `__init__`, where a subclass may yet change the weights."""
+        self._receipt = Receipt(self._version(0))
+        super().finish_starting()
+
+    def loss(self, inputs: LossInputs) -> Tensor:
+        """One loss per reply token. The mean is then taken as `loss_fn.token_level_loss` says."""
+        return grpo_loss(inputs)
+
+    def receipt(self) -> Receipt:
+        return self._receipt
+
+    def describe(self) -> dict[str, str]:
+        return self.backend.describe()
+
+    @_on_the_gpu
+    def update(self, step: int, batch: KVBatchMeta, digest: str, settings: UpdateSettings) -> Receipt:
+        """A compare-and-swap: it runs at version `step - 1`, and only repeats its receipt at `step`."""
+        if (self._receipt.version.number, self._receipt.batch_digest) == (step, digest):
+            return self._receipt
+        self._expect(step - 1)
+
+        def fetch(shard: list[int]) -> list[Sample]:
+            return self._read(batch.subset(shard), with_reference=settings.loss.reference_policy_kl_penalty > 0)
+
+        self._is_mid_update = True
+        try:
+            metrics = update_shard(self.backend, _outline(batch), fetch, settings, self._own_loss())
+        except DataLost:  # which comes before any optimizer call
+            self._is_mid_update = False
+            raise
+        except RunFailed as error:
+            raise RunFailed(
+                f"step {step} is not committed: {error}\nSee its batch with `stepwell rollouts "
+                f"{Journal(self.setup.run_folder).quoted} --step {step}`. "
+                f"To go on with other settings, fork from step {step - 1}."
+            ) from None
+        self._receipt = Receipt(self._version(step), digest, metrics)
+        self._is_mid_update = False
+        return self._receipt
+
+    def check_health(self) -> None:
+        """In async mode, another fault can keep the driver from ever seeing how an update ended."""
+        if self._is_mid_update:
+            raise Gone("failed in the middle of an update")
+
+    def publish(self, version: Version, prefix: str) -> None:
+        self._send(version, lambda tensors: publish_weights(self.client, prefix, version, starmap(to_raw, tensors)))
+
+    def host_broadcast(self) -> tuple[str, int] | None:
+        self._broadcast = Broadcast(self.address, self.recipe.recovery.deadlines.collective)
+        return self._broadcast.host() if self.rank == 0 else None
+
+    def join_broadcast(self, meeting: tuple[str, int], size: int) -> None:
+        if self.rank == 0:
+            self._broadcast.join(meeting, 0, size)
+
+    def broadcast(self, version: Version) -> None:
+        self._send(version, lambda tensors: self._broadcast.send(version, tensors))
+
+    @_on_the_gpu
+    def _send(self, version: Version, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
+        if self._receipt.version != version:
+            raise RuntimeError(f"the trainer holds {self._receipt.version}, not {version}")
+        weights = self.backend.weights()
+        try:
+            if self.rank == 0:
+                send((name, tensor.to(self.backend.compute_dtype)) for name, tensor in weights)
+        finally:
+            deque(weights, maxlen=0)  # gathering them takes every rank, to the end
+
+    @_on_the_gpu
+    def save_checkpoint(self, step: int) -> None:
+        self._expect(step)
+        self._checkpoints.write(self._receipt.version, self.backend.save)
+
+    @_on_the_gpu
+    def load_checkpoint(self, step: int) -> Receipt:
+        """Raises `DamagedCheckpoint` before it changes anything."""
+        manifest = self._checkpoints.verify(step)
+        self.backend.load(self._checkpoints.folder(step))
+        self._receipt = Receipt(self._version(step))
+        if self._receipt.version.fingerprint != manifest.fingerprint:
+            raise RunFailed(f"{self._checkpoints.folder(step)} is whole, but loaded as other weights than were saved")
+        return self._receipt
+
+    @_on_the_gpu
+    def export(self, target: Path, adapter: bool) -> None:
+        with self._ranks.new_folder(target) as folder:
+            dtype = getattr(torch, self.recipe.checkpointing.export_dtype)
+            self.backend.export(folder, adapter=adapter, dtype=dtype)
+            template = self.recipe.policy.tokenizer.chat_template
+            if self.rank == 0 and template and template != "none":
+                replace_chat_template(folder, template)
+
+    def call_for_script(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """For `Policy`, whose user wants their own traceback, and workers that are still there afterwards."""
+        try:
+            return getattr(self, method)(*args, **kwargs)
+        except StepwellError:
+            raise
+        except Exception as error:
+            assert error.__traceback__
+            trace = "".join(traceback.format_exception(type(error), error, error.__traceback__.tb_next)).rstrip()
+            raise RunFailed(f"{method} raised on rank {self.rank}:\n{trace}") from None
+
+    def update_on_samples(self, samples: Sequence[Sample]) -> dict[str, float]:
+        return update(self.backend, samples, self.recipe.update_settings(), self._own_loss())
+
+    def logprobs_of_samples(self, samples: Sequence[Sample]) -> dict[int, list[float]]:
+        """Of this replica's shard, by position."""
+        shard, settings = (
+            own_shard(self.backend, outline_of(samples), range(len(samples))),
+            self.recipe.update_settings(),
+        )
+        forward = Forward(settings.sampling, settings.micro_batch_tokens, settings.logprob_chunk_size)
+        logprobs = self.backend.logprobs([samples[i] for i in shard], forward)
+        return {i: each.tolist() for i, each in zip(shard, logprobs, strict=True)} if self.backend.is_leader else {}
+
+    def _own_loss(self) -> TokenLoss | None:
+        return None if type(self).loss is TrainerWorker.loss else self.loss
+
+    def _version(self, number: int) -> Version:
+        return Version(number, fingerprint(self.backend.weights(), self._ranks))
+
+    def _expect(self, number: int) -> None:
+        if self._receipt.version.number != number:
+            raise RuntimeError(f"the trainer is at version {self._receipt.version.number}, not {number}")
+
+
+def _outline(batch: KVBatchMeta) -> list[SampleMeta]:
+    lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
+    return list(map(SampleMeta, batch.tags["group"], *lengths, batch.tags["advantage"]))

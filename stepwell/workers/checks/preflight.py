@@ -1,0 +1,138 @@
+"""Finds what would stop a run midway: a broken model folder, prompt, or reward function.
+
+This imports transformers and the user's code, so the driver runs it as a program: JSON in, JSON out.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwell.configs.recipe import Recipe
+from stepwell.dataplane.capacity import check_capacity
+from stepwell.dataplane.stores.mooncake.library import import_mooncake
+from stepwell.environments.datasets import Dataset
+from stepwell.environments.episodes import World
+from stepwell.environments.rewards import Rewards
+from stepwell.errors import BadInput
+from stepwell.records.schema import Inputs
+from stepwell.startup import collect_garbage_less_often
+
+if TYPE_CHECKING:
+    from stepwell.environments.prompts import Prompter
+    from stepwell.workers.checks.reward_trials import Depth
+
+
+def preflight(
+    recipe: Recipe,
+    inputs: Inputs,
+    data: Path,
+    *,
+    try_rewards: "Depth | None" = None,
+    has_begun: bool = False,
+    owns_process: bool = False,
+) -> dict[str, Any]:
+    """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores.
+
+    A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
+    """
+    rewards, world = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}, World(recipe.env)
+    if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
+        sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
+    from stepwell.workers.checks import reward_trials
+    from stepwell.workers.checks.rows import RowChecks
+
+    prompter, config = _open_model(inputs, recipe, world)
+    _check_backends(recipe, Path(inputs.model.folder))
+    _check_data_plane(recipe, Path(inputs.model.folder))
+    if not inputs.data:
+        return {}
+    checks, limit = RowChecks(recipe, rewards, world, prompter), recipe.policy.max_total_sequence_length
+    longest = (lengths := checks.lengths(inputs, data))["max"]
+    # Rotary positions go on past the trained length. A table of learned ones just ends.
+    positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    if positions and min(limit, longest + recipe.policy.generation.max_new_tokens) > positions:
+        raise BadInput(
+            f"the model has only {positions} positions, too few for the longest prompt ({longest} tokens) and "
+            f"its reply. Set policy.max_total_sequence_length={positions}."
+        )
+    found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
+    if has_begun:
+        return found
+    checks.answers(inputs, data)
+    if try_rewards == "full":
+        found["train_files"] = list(dict.fromkeys(row.file for row in Dataset(data, "train") if row.file))
+    if try_rewards:
+        found |= reward_trials.try_rewards(recipe, rewards, prompter, inputs.data["train"], data, try_rewards)
+    return found
+
+
+def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter", Any]:
+    from transformers import AutoConfig
+
+    from stepwell.environments.prompts import Prompter
+    from stepwell.workers.models.check import check_model, check_weights
+
+    folder = Path(inputs.model.folder)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        check_model(config, folder)
+        prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas, inputs.date)
+        check_weights(config, folder)
+    except BadInput:
+        raise
+    except Exception as error:  # transformers raises many unrelated types
+        cause = str(error).strip().partition("\n")[0]
+        raise BadInput(f"policy.model_name: can't load {folder}: {cause}") from None
+    config = config.get_text_config()
+    if unknown := [token for token in recipe.policy.generation.stop_token_ids if token >= config.vocab_size]:
+        raise BadInput(f"policy.generation.stop_token_ids: {unknown[0]} is not among {config.vocab_size} tokens.")
+    return prompter, config
+
+
+def _needs_torch(recipe: Recipe) -> bool:
+    policy = recipe.policy
+    is_plain = (policy.backend, policy.generation.backend, policy.parallel.ranks) == ("torch", "transformers", 1)
+    options = policy.worker_extension_cls, policy.lora.enabled, policy.cpu_offload, policy.activation_checkpointing
+    return not is_plain or any(options) or bool(recipe.data_plane.capacity_gib or recipe.env.environment)
+
+
+def _check_backends(recipe: Recipe, model_dir: Path) -> None:
+    if _needs_torch(recipe):
+        from stepwell.workers.actors.extension import check_trainer
+
+        check_trainer(recipe.policy, model_dir)
+    if recipe.policy.generation.backend == "vllm":
+        from stepwell.workers.rollout.vllm.check import check_vllm
+
+        check_vllm(model_dir, recipe.policy)
+
+
+def _check_data_plane(recipe: Recipe, model_dir: Path) -> None:
+    if recipe.data_plane.backend == "mooncake":
+        import_mooncake()
+    # On the user's own cluster, it is checked once the nodes are known.
+    if recipe.data_plane.capacity_gib and not (recipe.cluster.address or os.environ.get("RAY_ADDRESS")):
+        import torch
+
+        has_gpus = recipe.cluster.gpus_per_node != 0 and torch.cuda.is_available()
+        check_capacity(recipe, model_dir, recipe.cluster.num_nodes or 1, has_gpus=has_gpus)
+
+
+def _main() -> None:
+    collect_garbage_less_often()
+    request = json.load(sys.stdin)
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)  # the user's code may print
+        recipe, inputs = Recipe.model_validate(request["recipe"]), Inputs.model_validate(request["inputs"])
+        try:
+            found = preflight(recipe, inputs, Path(request["data"]), **request["options"], owns_process=True)
+            json.dump(found, answer)
+        except BadInput as error:
+            json.dump({"error": str(error)}, answer)
+    os._exit(0)  # without waiting for threads that the user's code started
+
+
+if __name__ == "__main__":
+    _main()

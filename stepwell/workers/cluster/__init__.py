@@ -1,0 +1,1 @@
+"""The driver's side of the workers: Ray, placement, typed handles, heartbeats and replacements."""

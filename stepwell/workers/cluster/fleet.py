@@ -1,0 +1,287 @@
+"""A run's workers, as the driver sees them: calls with deadlines, and replacements for the lost."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from stepwell.dataplane.stores.protocol import Store
+from stepwell.errors import DataLost, Gone, Recoverable, StepwellError, WorkerLost
+from stepwell.processes.addresses import LOOPBACK
+from stepwell.records.views import WorkerInfo
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.cluster.roles import ROLES, log_name
+from stepwell.workers.cluster.runtime import Actor, Outcome, Runtime, Unanswered, Unexpected
+from stepwell.workers.cluster.wiring import form_process_group, form_store
+
+_TICK_S = 0.25
+_LISTEN_S = 4 * _TICK_S
+"""Listening for heartbeats costs a request for each worker."""
+_GRACE_S = 3
+"""After one rank's error, for the others to come back too. Those that don't are waiting for it."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    role: str
+    cause: str
+    noticed: float
+    """By the monotonic clock."""
+    is_bystander: bool = False
+    """It was well, but its group fails as one."""
+
+
+@dataclass(eq=False)
+class _Member:
+    role: str
+    rank: int
+    actor: Actor
+    starting: Future[Any]
+    address: str = LOOPBACK
+    info: WorkerInfo | None = None
+    """Set once it has started."""
+    loss: Loss | None = None
+    beat: object = None
+    silent_s: float = 0
+
+
+Arguments = Sequence[tuple[Any, ...]]
+Calls = Mapping[_Member, Future[Any]]
+
+
+class Fleet:
+    def __init__(self, runtime: Runtime, sizes: Mapping[str, int], setup: WorkerSetup) -> None:
+        """Starts `sizes[role]` workers of each role, side by side, without waiting."""
+        self.sizes = dict(sizes)
+        self._runtime, self._setup, self._deadlines = runtime, setup, setup.recipe.recovery.deadlines
+        self._members = {role: [self._spawn(role, rank) for rank in range(size)] for role, size in sizes.items()}
+        self._store: Store | None = None
+        self._replaced: list[Loss] = []
+        self.traffic: Counter[str] = Counter()
+        """What the calls so far moved through the data plane."""
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return [member.info for member in self._of() if member.info]
+
+    def call(self, role: str, method: str, *args: Any) -> Any:
+        """On every worker of the role. Returns rank 0's result, or raises a worker's own error or `WorkerLost`."""
+        return self.call_each(role, method, [args] * self.sizes[role])[0]
+
+    def call_one(self, role: str, method: str, *args: Any) -> Any:
+        """For work that any one of the role's workers can do."""
+        return self.call_each(role, method, [args])[0]
+
+    def call_each(self, role: str, method: str, arguments: Arguments, *, deadline: str = "") -> list[Any]:
+        """On the first ranks, one for each set of arguments."""
+        return self._wait(self.submit(role, method, arguments), deadline or role)
+
+    def call_across(self, *parts: tuple[str, str, Arguments]) -> None:
+        """Calls of several roles that need each other. Those that a failure leaves waiting are lost."""
+        calls = {member: call for part in parts for member, call in self.submit(*part).items()}
+        self._wait(calls, parts[0][0], need_each_other=True)
+
+    def submit(self, role: str, method: str, arguments: Arguments) -> Calls:
+        members = self._members[role][: len(arguments)]
+        if loss := _main_loss(members):
+            raise WorkerLost(loss.cause, role)
+        return {member: member.actor.submit(method, *args) for member, args in zip(members, arguments, strict=True)}
+
+    def wait(self, calls: Calls) -> list[Any]:
+        return self._wait(calls, next(iter(calls)).role)
+
+    def all_answer(self, *roles: str) -> bool:
+        """Whether the named workers, or all, have started and still answer. Those that don't are lost."""
+        members = self._of(*roles)
+        pings = {member: member.actor.submit("ping") for member in members if member.info and not member.loss}
+        for member, ping in pings.items():
+            try:
+                self._wait({member: ping}, member.role)
+            except WorkerLost:
+                self._lose(member, "does not answer")
+                self._lose_its_group(member.role)
+        return all(member.info and not member.loss for member in members)
+
+    def revive(self, *roles: str) -> None:
+        """Replaces the lost among the named workers, or among all, and waits until they are ready."""
+        roles = tuple(role for role in roles or self.sizes if role in self.sizes)
+        if not roles:
+            return
+        self.all_answer(*roles)
+        if any(member.loss for member in self._of(*roles)):
+            self._runtime.replace_lost_nodes()
+            self.all_answer(*roles)  # a lost node's other workers are known by now
+        for role in roles:
+            self._lose_its_group(role)
+        for member in self._of(*roles):
+            if member.loss:
+                self._members[member.role][member.rank] = self._spawn(member.role, member.rank)
+                self._replaced.append(member.loss)
+        for role in roles:
+            self._finish_starting(role)
+        for role in roles:
+            if self._store and role != "store":
+                self.call_each(role, "connect", [(self._store, member.address) for member in self._members[role]])
+
+    def discard(self, role: str, reason: str) -> None:
+        """`revive` then replaces them."""
+        self._lose(self._members[role][0], reason)
+        self._lose_its_group(role)
+
+    def take_replaced(self) -> list[Loss]:
+        replaced, self._replaced = self._replaced, []
+        return replaced
+
+    def close(self) -> None:
+        for member in self._of():
+            member.actor.kill(by_force=False)
+        self._runtime.close()
+
+    def _of(self, *roles: str) -> list[_Member]:
+        return [member for role in roles or self.sizes for member in self._members[role]]
+
+    def _is_group(self, role: str) -> bool:
+        return ROLES[role].fails_as_one and self.sizes[role] > 1
+
+    def _starts_late(self, role: str) -> bool:
+        """A group is built once its ranks have met, and a generator once the trainer has left the GPU."""
+        return self._is_group(role) or (self._setup.colocated and role in ("reference", "generator"))
+
+    def _spawn(self, role: str, rank: int) -> _Member:
+        actor, builder = self._runtime.spawn(role, rank), ROLES[role].builder
+        if self._starts_late(role):
+            return _Member(role, rank, actor, actor.submit("load", builder))
+        return _Member(role, rank, actor, actor.submit("start", builder, self._setup_of(role, rank)))
+
+    def _setup_of(self, role: str, rank: int) -> WorkerSetup:
+        overlap = self._setup.recipe.grpo.async_grpo.enabled and role in ("trainer", "generator")
+        busy = [each for each in self.sizes if each == role or (overlap and each in ("trainer", "generator"))]
+        nodes = [self._runtime.node_of(each, other) for each in busy for other in range(self.sizes[each])]
+        return replace(self._setup, rank=rank, neighbours=nodes.count(self._runtime.node_of(role, rank)))
+
+    def _finish_starting(self, role: str) -> None:
+        if not (members := [member for member in self._members[role] if not member.info]):
+            return
+        try:
+            self._wait({member: member.starting for member in members}, "startup")
+            self._find_addresses(members)
+            self._wire(role, members)
+            pids = self._wait({member: member.actor.submit("ping") for member in members}, role)
+        except DataLost as error:  # half wired, they can't be wired again
+            for member in members:
+                self._lose(member, f"could not start: {error}")
+            raise
+        for member, pid in zip(members, pids, strict=True):
+            node = str(self._runtime.node_of(role, member.rank))
+            member.info = WorkerInfo(role=role, rank=member.rank, pid=pid, node=node)
+
+    def _find_addresses(self, members: list[_Member]) -> None:
+        """On one node they stay on loopback. Nodes with one address between them are one machine."""
+        nodes = {self._runtime.node_of(member.role, member.rank) for member in self._of()}
+        addresses = [self._runtime.node_of(member.role, member.rank).address for member in members]
+        if len({node.address for node in nodes}) > 1:
+            ask = "stepwell.processes.addresses:reachable_address"
+            calls = {member: member.actor.submit("run", ask, at) for member, at in zip(members, addresses, strict=True)}
+            addresses = self._wait(calls, "startup")
+        is_alone = len(nodes) == 1 and not self._setup.recipe.data_plane.mooncake.master
+        for member, address in zip(members, addresses, strict=True):
+            member.address = LOOPBACK if is_alone else address
+
+    def _wire(self, role: str, members: list[_Member]) -> None:
+        call_each = partial(self.call_each, role, deadline="startup")
+        addresses = [member.address for member in members]
+        if self._is_group(role) and role != "store":
+            form_process_group(call_each, addresses, self._deadlines.collective)
+        if self._starts_late(role):
+            builder = ROLES[role].builder
+            self._wait({m: m.actor.submit("start", builder, self._setup_of(role, m.rank)) for m in members}, "startup")
+        if role == "store":
+            shards = self._runtime.store_shards([member.actor for member in members])
+            self._store = form_store(call_each, addresses, shards, self._setup.recipe.data_plane)
+
+    def _wait(self, calls: Calls, deadline: str, *, need_each_other: bool = False) -> list[Any]:
+        roles = list(dict.fromkeys(member.role for member in calls))
+        outcomes = self._collect(calls, deadline, need_each_other)
+        errors = {member: outcome.error for member, outcome in outcomes.items() if outcome.error}
+        for member, error in errors.items():
+            if isinstance(error, Unexpected):  # which is how a rank learns that another has died
+                trace = f"raised {error} (traceback in logs/{log_name(member.role, member.rank)})"
+                is_bystander = self._is_group(member.role) and bool(_main_loss(self._members[member.role]))
+                self._lose(member, trace, is_bystander=is_bystander)
+            elif isinstance(error, Unanswered) and not member.info:  # otherwise the next ping decides
+                self._lose(member, "did not answer while starting")
+        for member in calls.keys() - outcomes.keys():
+            if need_each_other or self._is_group(member.role):
+                self._lose(member, "was replaced with its group", is_bystander=True)
+        for role in roles:
+            self._lose_its_group(role)
+        own = next((error for error in errors.values() if isinstance(error, StepwellError)), None)
+        loss = _main_loss([m for m in self._of(*roles) if m in calls or self._is_group(m.role)])
+        if own and not (isinstance(own, Recoverable) and loss and not loss.is_bystander):
+            raise own
+        if loss:
+            raise WorkerLost(loss.cause, loss.role)
+        if errors:
+            raise WorkerLost(f"the {roles[0]}'s reply was lost", roles[0])
+        return [outcomes[member].result for member in calls]
+
+    def _collect(self, calls: Calls, deadline: str, need_each_other: bool) -> dict[_Member, Outcome]:
+        """Until all are back, or until the first failure, whichever rank it comes from."""
+        pending, outcomes, has_failed = dict(calls), {}, False
+        # Time is counted in ticks, so that it doesn't pass while the machine is suspended.
+        limit_s, waited_s = getattr(self._deadlines, deadline), 0.0
+        grace_s = _GRACE_S if need_each_other or self._is_group(next(iter(calls)).role) else 0.0
+        while any(not member.loss for member in pending) and (not has_failed or grace_s > 0):
+            done = wait(pending.values(), _TICK_S, FIRST_COMPLETED).done
+            for member in [member for member, call in pending.items() if call in done]:
+                outcome = outcomes[member] = member.actor.outcome(pending.pop(member))
+                self.traffic.update(outcome.traffic)
+                has_failed |= bool(outcome.error)
+                if isinstance(outcome.error, Gone):
+                    self._lose(member, str(outcome.error))
+                    self._lose_its_group(member.role)
+            if not done:
+                waited_s, grace_s = waited_s + _TICK_S, grace_s - _TICK_S * has_failed
+                if waited_s % _LISTEN_S == 0:
+                    self._listen_for_heartbeats()
+                if waited_s > limit_s and not has_failed:
+                    silence = f"hung: no result within recovery.deadlines.{deadline} ({limit_s:g} s)"
+                    self._lose(next(iter(pending)), silence)
+                for role in self.sizes:
+                    self._lose_its_group(role)
+            has_failed |= any(member.loss for member in calls)
+        return outcomes
+
+    def _listen_for_heartbeats(self) -> None:
+        """Of every worker: the one that is waited for may itself be waiting for a frozen store."""
+        for member in self._of():
+            try:
+                beat = None if member.loss else member.actor.heartbeat()
+            except Gone as error:
+                self._lose(member, str(error))
+                continue
+            member.silent_s = member.silent_s + _LISTEN_S if beat is not None and beat == member.beat else 0
+            member.beat = beat
+            if member.silent_s > self._deadlines.heartbeat:
+                self._lose(member, f"hung: no heartbeat for {self._deadlines.heartbeat:g} s")
+
+    def _lose(self, member: _Member, what_happened: str, *, is_bystander: bool = False) -> None:
+        if not member.loss:
+            rank = f" of rank {member.rank}" if self.sizes[member.role] > 1 else ""
+            pid = f" (pid {member.info.pid})" if member.info else ""
+            cause = f"the {member.role}{rank}{pid} {what_happened}"
+            member.loss = Loss(member.role, cause, time.monotonic(), is_bystander)
+            member.actor.kill(by_force=True)
+
+    def _lose_its_group(self, role: str) -> None:
+        if self._is_group(role) and _main_loss(self._members[role]):
+            for member in self._members[role]:
+                self._lose(member, "was replaced with its group", is_bystander=True)
+
+
+def _main_loss(members: Sequence[_Member]) -> Loss | None:
+    losses = [member.loss for member in members if member.loss]
+    return min(losses, key=lambda loss: (loss.is_bystander, loss.noticed), default=None)

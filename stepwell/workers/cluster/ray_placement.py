@@ -1,0 +1,144 @@
+"""Reserves slots on a Ray cluster, with a placement group per node, so that a lost node is replaced by itself."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput, RunFailed
+from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots
+from stepwell.workers.cluster.ray_futures import as_future
+from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
+
+# Just enough to keep workers off a node that offers no CPUs, such as a head. They use all cores, in turns.
+_CPU_BUNDLE = {"CPU": 0.01}
+_GPU_SHARE = 0.25
+"""Of a slot's GPU. The trainer, the reference and a generator may all need a share."""
+_MODEL_ROLES = ("trainer", "reference", "generator")
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ask_gcs(ray.nodes) if node["Alive"]}
+
+
+def _gpu_of_bundle() -> str:
+    return str(ray.get_gpu_ids()[0])
+
+
+def run_on_node(node: str, function: Any, *args: Any) -> Future[Any]:
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy)
+    return as_future(ask_gcs(task.remote, *args))
+
+
+class RayPlacement:
+    def __init__(self, recipe: Recipe, sizes: Mapping[str, int], *, is_private: bool) -> None:
+        self._deadline_s, self._is_private = recipe.recovery.deadlines.placement, is_private
+        self.request = plan_request(sizes, recipe, self._node_gpus())
+        apart = f" on separate GPUs ({recipe.why_separate_gpus})" if recipe.why_separate_gpus else ""
+        self._asked = f"the run asks for {self.request}{apart * self.request.gpus}"
+        self._groups: dict[str, PlacementGroup] = {}
+        self.slots: list[Slot] = []
+        if is_private and not self.request.fits(self._node_gpus()):
+            raise BadInput(
+                f"{self._asked}, but this machine is {describe_nodes(self._node_gpus())}. "
+                "Ask for less in policy.parallel and cluster, or join a cluster with cluster.address."
+            )
+        if is_private and not self.request.gpus:  # nothing to reserve or to order
+            self.slots = [Slot(next(iter(live_nodes())), None, i) for i in range(sum(self.request.per_node))]
+            return
+        try:
+            deadline = time.monotonic() + self._deadline_s
+            self.slots = sort_slots(slot for size in self.request.per_node for slot in self._reserve(size, deadline))
+        except BaseException:
+            self.close()
+            raise
+
+    def slot_of(self, role: str, rank: int) -> Slot:
+        return self.slots[self.request.slot_of(role, rank)]
+
+    def gpus_of(self, role: str, rank: int) -> list[str]:
+        first, count = self.request.slot_of(role, rank), self.request.span if role == "generator" else 1
+        return [slot.gpu for slot in self.slots[first : first + count] if slot.gpu and role in _MODEL_ROLES]
+
+    def options(self, role: str, rank: int) -> dict[str, Any]:
+        """For an actor."""
+        slot = self.slot_of(role, rank)
+        if slot.gpu is None or role not in _MODEL_ROLES:
+            return {"scheduling_strategy": NodeAffinitySchedulingStrategy(slot.node, soft=False)}
+        strategy = PlacementGroupSchedulingStrategy(self._groups[slot.node], slot.bundle)
+        return {"num_gpus": _GPU_SHARE, "scheduling_strategy": strategy}
+
+    def replace_lost_nodes(self) -> None:
+        """A new node takes over a lost one's ranks, and all others stay where they are."""
+        if not live_nodes():
+            raise ClusterLost("the Ray cluster has no node left: its raylet died.")
+        if self._is_private:
+            return
+        # Ray takes a while to call a node dead. Until then a task sent there waits.
+        probes = {node: run_on_node(node, _is_there) for node in self._groups}
+        wait(probes.values(), self._deadline_s)
+        deadline = time.monotonic() + self._deadline_s
+        for lost in [node for node in probes if node not in live_nodes()]:
+            _release(self._groups.pop(lost))
+            places = [i for i, slot in enumerate(self.slots) if slot.node == lost]
+            for place, slot in zip(places, sort_slots(self._reserve(len(places), deadline)), strict=True):
+                self.slots[place] = slot
+
+    def close(self) -> None:
+        while self._groups:
+            _release(self._groups.popitem()[1])
+
+    def _reserve(self, size: int, deadline: float) -> list[Slot]:
+        """On one more node."""
+        bundle = {"GPU": 1.0} if self.request.gpus else _CPU_BUNDLE
+        elsewhere = [{"ray.io/node-id": f"!in({','.join(self._groups)})"}] * size if self._groups else None
+        group = ask_gcs(placement_group, [bundle] * size, "STRICT_PACK", bundle_label_selector=elsewhere)
+        try:
+            while not ask_gcs(group.wait, 0.5):
+                if time.monotonic() > deadline:
+                    raise self._unmet()
+        except BaseException:
+            _release(group)
+            raise
+        node = ask_gcs(placement_group_table, group)["bundles_to_node_id"][0]
+        self._groups[node] = group
+        if not self.request.gpus:
+            return [Slot(node, None, index) for index in range(size)]
+        # Ray promises no order of bundles, and only a task inside one learns its GPU.
+        probe: Any = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(_gpu_of_bundle)
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(size)]
+        calls = [as_future(ask_gcs(probe.options(scheduling_strategy=strategy).remote)) for strategy in strategies]
+        if wait(calls, self._deadline_s).not_done or any(call.exception() for call in calls):
+            raise RunFailed(f"Ray's node {node[:8]} gave GPUs but ran no task on them. Is stepwell installed there?")
+        return [Slot(node, call.result(), index) for index, call in enumerate(calls)]
+
+    def _unmet(self) -> RunFailed:
+        free = ask_gcs(ray.available_resources).get("GPU", 0) + sum(
+            group.bundle_count for group in self._groups.values()
+        )
+        in_use = f" ({free:g} of its GPUs are not in use by others)" if self.request.gpus else ""
+        return RunFailed(
+            f"{self._asked}, but after {self._deadline_s:g} s the Ray cluster has "
+            f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in policy.parallel and cluster, "
+            "or wait longer with recovery.deadlines.placement."
+        )
+
+    def _node_gpus(self) -> list[int]:
+        offers = [node["Resources"] for node in live_nodes().values()]
+        return [int(each.get("GPU", 0)) for each in offers if self._is_private or "CPU" in each or "GPU" in each]
+
+
+def _release(group: PlacementGroup) -> None:
+    with suppress(ClusterLost):
+        ask_gcs(remove_placement_group, group)
+
+
+def _is_there() -> None:
+    pass

@@ -1,0 +1,98 @@
+"""What it takes to host a worker. Workers are plain classes; a runtime gives each a process."""
+
+import os
+import pkgutil
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from stepwell.dataplane.stores.shard import StoreShards
+from stepwell.errors import Gone, StepwellError
+
+
+class Outcome(NamedTuple):
+    result: Any
+    error: Exception | None
+    """One of stepwell's own, or else `Unexpected`, `Gone` or `Unanswered`."""
+    traffic: dict[str, float]
+    """What the call moved through the data plane."""
+
+
+class Node(NamedTuple):
+    id: str
+    address: str
+
+    def __str__(self) -> str:
+        return f"{self.address}/{self.id[:8]}"
+
+
+class Unexpected(Exception):
+    """A worker raised something that stepwell didn't. Its state can't be trusted any more."""
+
+
+class Unanswered(Exception):
+    """A call's outcome was lost on the way. It may have run."""
+
+
+class Host:
+    """Runs a worker's methods. Errors travel as values, so that they arrive as they were raised."""
+
+    def __init__(self) -> None:
+        self._worker: Any = None
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Outcome:
+        try:
+            result = getattr(self if method in ("load", "run", "start", "ping") else self._worker, method)(*args)
+        except (StepwellError, Gone) as error:
+            return Outcome(None, error, {})
+        except Exception as error:
+            traceback.print_exc()
+            first_line = str(error).strip().partition("\n")[0]
+            return Outcome(None, Unexpected(f"{type(error).__name__}: {first_line}"), {})
+        client = getattr(self._worker, "client", None)
+        return Outcome(result, None, client.take_traffic() if client else {})
+
+    def load(self, name: str) -> None:
+        pkgutil.resolve_name(name)
+
+    def run(self, name: str, *args: Any) -> Any:
+        """By name, so that the driver need not import the function, and torch with it."""
+        return pkgutil.resolve_name(name)(*args)
+
+    def start(self, builder: str, *args: Any) -> None:
+        self._worker = self.run(builder, *args)
+
+    def ping(self) -> int:
+        if hasattr(self._worker, "check_health"):
+            self._worker.check_health()
+        return os.getpid()
+
+
+class Actor(Protocol):
+    """A `Host` somewhere. It runs calls one at a time, in order."""
+
+    def submit(self, method: str, *args: Any) -> Future[Any]: ...
+
+    def outcome(self, call: Future[Any]) -> Outcome:
+        """Of a finished call."""
+
+    def heartbeat(self) -> object:
+        """A value that keeps changing while the process runs, busy or not.
+
+        None before it has started. Raises `Gone` if it never will.
+        """
+
+    def kill(self, *, by_force: bool) -> None: ...
+
+
+class Runtime(Protocol):
+    def spawn(self, role: str, rank: int) -> Actor: ...
+
+    def node_of(self, role: str, rank: int) -> Node: ...
+
+    def replace_lost_nodes(self) -> None: ...
+
+    def store_shards(self, actors: Sequence[Any]) -> StoreShards: ...
+
+    def close(self) -> None: ...

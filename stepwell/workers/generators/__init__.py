@@ -1,1 +1,0 @@
-"""Generation backends. They know nothing of Ray, Prefect, retries or GRPO."""

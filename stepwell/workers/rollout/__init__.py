@@ -1,0 +1,1 @@
+"""Generation: conversations, over the `transformers` and `vllm` backends."""

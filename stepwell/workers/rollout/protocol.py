@@ -1,0 +1,48 @@
+"""What a generation engine provides."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from stepwell.configs.policy import SamplingConfig
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Sequence[int]
+    seeds: Sequence[int]
+    """One per reply. A reply's random stream depends on nothing else."""
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]
+    """Includes the stop token, if one ended the reply."""
+    logprobs: list[float]
+    """Under the distribution that each token was drawn from. When greedy, under the model's own."""
+    finish_reason: Literal["stop", "length"]
+
+
+class GeneratorBackend(Protocol):
+    def generate(
+        self, requests: Sequence[Request], sampling: SamplingConfig | None, stop_ids: Collection[int]
+    ) -> list[list[Reply]]:
+        """Each request's replies, in the order of its seeds. `sampling=None` is greedy."""
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Copies in every parameter, or with LoRA every adapter, keeping no tensor or cache.
+
+        After an error the state is undefined.
+        """
+
+    def sleep(self) -> None:
+        """Leaves the GPU to others. The weights wait in main memory. Does nothing if it already sleeps."""
+
+    def wake(self, *, with_cache: bool) -> None:
+        """Brings back the weights, which is enough for `load_weights`, and only then the room for a KV cache."""
+
+    def describe(self) -> dict[str, str]:
+        """What bit-identical results depend on, with `deterministic` as "True" or "False"."""

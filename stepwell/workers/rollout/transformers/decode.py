@@ -1,0 +1,59 @@
+"""The decoding loop."""
+
+import random
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stepwell.algorithms.sampling import sample
+from stepwell.configs.policy import SamplingConfig
+from stepwell.errors import RunFailed
+from stepwell.workers.rollout.protocol import Reply, Request
+from stepwell.workers.rollout.transformers.decoders import Decoder
+
+
+def decode(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    sampling: SamplingConfig | None,
+    stops: Callable[[list[int]], bool],
+    device: torch.device,
+) -> list[Reply]:
+    """Decodes all replies to `requests` at once, and returns them in order."""
+    # torch's CPU generator would use only 32 bits of a seed.
+    streams = [random.Random(int(seed)) for request in requests for seed in request.seeds]
+    limits = [request.max_new_tokens for request in requests for _ in request.seeds]
+    ids: list[list[int]] = [[] for _ in streams]
+    logprobs: list[list[float]] = [[] for _ in streams]
+    stopped = [False] * len(streams)
+    live = list(range(len(streams)))
+    prompts = [torch.tensor(request.prompt_ids, dtype=torch.long, device=device) for request in requests]
+    logits = decoder.prefill(prompts, [len(request.seeds) for request in requests])
+    while True:
+        if not torch.stack(logits.aminmax()).isfinite().all():
+            raise RunFailed("The model's logits are not finite. Its weights are damaged or training diverged.")
+        uniforms = torch.tensor([streams[i].random() for i in live], dtype=torch.float64, device=device)
+        tokens, token_logprobs = sample(logits, uniforms, sampling)
+        for i, token, logprob in zip(live, tokens.tolist(), token_logprobs.tolist(), strict=True):
+            ids[i].append(token)
+            logprobs[i].append(logprob)
+            stopped[i] = stops(ids[i])
+        rows = _close_gaps([not stopped[i] and len(ids[i]) < limits[i] for i in live])
+        if not rows:
+            break
+        if len(rows) < len(live):
+            kept = torch.tensor(rows, device=device)
+            decoder.keep(kept)
+            live, tokens = [live[row] for row in rows], tokens[kept]
+        logits = decoder.step(tokens)
+    return [
+        Reply(reply, values, "stop" if stop else "length")
+        for reply, values, stop in zip(ids, logprobs, stopped, strict=True)
+    ]
+
+
+def _close_gaps(running: Sequence[bool]) -> list[int]:
+    """The running rows, with the last ones put in the places of finished ones so that the rest stay put."""
+    count = sum(running)
+    spare = (row for row in range(count, len(running)) if running[row])
+    return [row if running[row] else next(spare) for row in range(count)]

@@ -1,0 +1,81 @@
+"""Starting the engine that a policy describes."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoConfig
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.errors import BadInput
+from stepwell.workers.models.compute import Compute
+from stepwell.workers.rollout.vllm.environment import on_loopback, prepare_import
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+CPU_BLOCK_SIZE = 32
+"""The smallest that vLLM allows there. Siblings share only whole blocks of their prompt."""
+CPU_CACHE_BYTES = 2**30
+
+
+def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can_sleep: bool) -> "LLM":
+    prepare_import()
+    if compute.device.type == "cpu":
+        os.environ["OMP_NUM_THREADS"] = str(compute.threads)  # for ranks in other processes
+    elif compute.deterministic:
+        # vLLM has deterministic kernels of its own, and torch's switch forbids some operators that it uses.
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
+        torch.use_deterministic_algorithms(False)
+    from vllm import LLM, ModelRegistry
+    from vllm.exceptions import VLLMValidationError
+
+    config, generation = AutoConfig.from_pretrained(model_dir), policy.generation
+    # Given a class by name only, vLLM starts another Python to import itself again and look at it.
+    for name in set(config.architectures or ()) & ModelRegistry.models.keys():
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    arguments: dict[str, Any] = {
+        "dtype": str(compute.dtype).removeprefix("torch."),
+        "max_model_len": policy.max_total_sequence_length,
+        "max_num_seqs": generation.batch_size,
+        "distributed_executor_backend": "mp" if generation.vllm_cfg.tensor_parallel_size > 1 else "uni",
+        "worker_extension_cls": f"{__package__}.extension.Extension",
+        "enable_sleep_mode": can_sleep,
+        "enable_prefix_caching": True,
+        "skip_tokenizer_init": True,
+        # Beside consolidated.safetensors, vLLM would read Mistral's own config and weights, and not the trainer's.
+        "config_format": "hf",
+        "load_format": "hf",
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "use_tqdm_on_load": False,
+        **generation.vllm_cfg.model_dump(),
+        **(_cpu_arguments(config, policy, compute) if compute.device.type == "cpu" else {}),
+        **generation.vllm_kwargs,
+    }
+    try:
+        with on_loopback():
+            llm = LLM(str(model_dir), **arguments)
+    except (ValueError, VLLMValidationError) as error:
+        if "Free memory on device" in str(error):  # the worker that this one replaces may still be leaving
+            raise
+        raise BadInput(f"vLLM refuses policy.generation.vllm_cfg, vllm_kwargs or the model: {error}") from error
+    if generation.vllm_cfg.tensor_parallel_size > 1:
+        llm.collective_rpc("end_with_parent")
+    return llm
+
+
+def _cpu_arguments(config: Any, policy: PolicyConfig, compute: Compute) -> dict[str, Any]:
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    key_heads = max(1, config.num_key_value_heads // policy.generation.vllm_cfg.tensor_parallel_size)
+    block = CPU_BLOCK_SIZE * config.num_hidden_layers * 2 * key_heads * head_size * compute.dtype.itemsize
+    sequence = block * -(-policy.max_total_sequence_length // CPU_BLOCK_SIZE)
+    sequences = min(policy.generation.batch_size, max(1, CPU_CACHE_BYTES // sequence))
+    return {
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "block_size": CPU_BLOCK_SIZE,
+        # A size that followed free memory would change the batches, and so the rounding. vLLM keeps one block.
+        "kv_cache_memory_bytes": sequences * sequence + block,
+    }

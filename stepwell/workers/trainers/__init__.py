@@ -1,1 +1,0 @@
-"""Training backends. They know nothing of Ray, Prefect, retries or GRPO."""

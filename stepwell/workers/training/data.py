@@ -1,0 +1,103 @@
+"""Turning a batch of samples into the tensors of its micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from stepwell.algorithms.packing import Shape, Tree, plan_rows, plan_trees
+from stepwell.workers.models.attention import TreeAttention
+from stepwell.workers.models.compute import Compute
+from stepwell.workers.training.protocol import Tokens
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    samples: list[int]
+    """Positions in the batch. A filler, which only keeps a rank in step with the others, has none."""
+    targets: Tensor
+    """The replies' tokens, joined in the order of `samples`."""
+    ids: Tensor
+    """The model's input: one flat row of trees, or a row per sample with padding on the right."""
+    sources: Tensor
+    """For each target, the place in the flattened input whose output predicts it."""
+    attention: TreeAttention | None
+
+
+class _Filler(NamedTuple):
+    prompt_ids: Sequence[int] = (0,)
+    reply_ids: Sequence[int] = (0,)
+
+
+def plan_micro_batches(batch: Sequence[Tokens], budget: int, packed: bool) -> list[list[Tree]]:
+    """Each micro-batch's trees. With plain rows, a tree is one sample."""
+    shapes = [
+        Shape(np.asarray(sample.prompt_ids, np.int64).tobytes(), len(sample.prompt_ids), len(sample.reply_ids))
+        for sample in batch
+    ]
+    if packed:
+        return plan_trees(shapes, budget)
+    return [[[sample] for sample in samples] for samples in plan_rows(shapes, budget)]
+
+
+def build_micro_batch(
+    batch: Sequence[Tokens], trees: Sequence[Tree], packed: bool, parts: int, compute: Compute
+) -> MicroBatch:
+    """A packed row is padded so that it splits into `parts` equal parts. No trees give a filler."""
+    if not trees:
+        return replace(build_micro_batch([_Filler()], [[0]], packed, parts, compute), samples=[])
+    if packed:
+        return _pack(batch, trees, parts, compute)
+    return _pad(batch, [sample for (sample,) in trees], compute)
+
+
+def _pack(batch: Sequence[Tokens], trees: Sequence[Tree], parts: int, compute: Compute) -> MicroBatch:
+    pieces: list[Sequence[int]] = []
+    sources: list[int] = []
+    layout = []
+    end = 0
+    for tree in trees:
+        prompt = batch[tree[0]].prompt_ids
+        replies = [batch[sample].reply_ids[:-1] for sample in tree]
+        pieces += [prompt, *replies]
+        layout.append((len(prompt), [len(reply) for reply in replies]))
+        end = prompt_end = end + len(prompt)
+        for reply in replies:
+            sources += [prompt_end - 1, *range(end, end + len(reply))]
+            end += len(reply)
+    if padding := -end % parts:
+        pieces.append([0] * padding)
+        layout.append((padding, []))
+    samples = [sample for tree in trees for sample in tree]
+    return MicroBatch(
+        samples,
+        targets=_join([batch[sample].reply_ids for sample in samples]).to(compute.device),
+        ids=_join(pieces).to(compute.device),
+        sources=torch.tensor(sources, device=compute.device),
+        attention=TreeAttention(layout, compute.device, compute.dtype),
+    )
+
+
+def _pad(batch: Sequence[Tokens], samples: list[int], compute: Compute) -> MicroBatch:
+    chosen = [batch[sample] for sample in samples]
+    # A causal model never looks right, so this padding needs no mask and its id does not matter.
+    ids = pad_sequence([_join([sample.prompt_ids, sample.reply_ids[:-1]]) for sample in chosen], True)
+    sources = [
+        row * ids.shape[1] + len(sample.prompt_ids) - 1 + torch.arange(len(sample.reply_ids))
+        for row, sample in enumerate(chosen)
+    ]
+    return MicroBatch(
+        samples,
+        targets=_join([sample.reply_ids for sample in chosen]).to(compute.device),
+        ids=ids.to(compute.device),
+        sources=torch.cat(sources).to(compute.device),
+        attention=None,
+    )
+
+
+def _join(pieces: Sequence[Sequence[int]]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.asarray(piece, np.int64) for piece in pieces]))

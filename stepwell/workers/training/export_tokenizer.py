@@ -1,0 +1,50 @@
+"""A trained model's tokenizer and processor files, for transformers 4 as well as 5."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from stepwell.environments.tokenizer import load_tokenizer
+from stepwell.workers.models.files import PROCESSOR_FILES, TOKENIZER_CONFIG
+
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+"""transformers 5 no longer writes these, and slow tokenizers and GGUF converters still read them."""
+
+
+def write_tokenizer(model_dir: Path, folder: Path) -> None:
+    tokenizer = load_tokenizer(model_dir)
+    tokenizer.save_pretrained(folder)
+    for name in (*_OLDER_FILES, *PROCESSOR_FILES):
+        if (model_dir / name).is_file():
+            shutil.copyfile(model_dir / name, folder / name)
+    saved, stored = _read(folder / TOKENIZER_CONFIG), _read(model_dir / TOKENIZER_CONFIG)
+    fields = saved | stored
+    for name in ("auto_map", "is_local", "local_files_only", "mistral_format"):
+        fields.pop(name, None)
+    if (folder / "tokenizer.json").is_file():
+        # transformers 4 builds some families' ends of a text from these two, and not from tokenizer.json.
+        ids = tokenizer("a").input_ids
+        fields["add_bos_token"] = len(ids) > 1 and ids[0] == tokenizer.bos_token_id
+        fields["add_eos_token"] = len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
+    if fields.get("tokenizer_class") == "TokenizersBackend":
+        fields["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(fields.get("extra_special_tokens"), list):  # transformers 4 takes only named ones under this key
+        fields["additional_special_tokens"] = fields.pop("extra_special_tokens")
+    _write(folder / TOKENIZER_CONFIG, fields)
+
+
+def replace_chat_template(folder: Path, template: str) -> None:
+    """In every place where a reader may look for it."""
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for name in (TOKENIZER_CONFIG, *PROCESSOR_FILES):
+        if "chat_template" in (fields := _read(folder / name)):
+            _write(folder / name, fields | {"chat_template": template})
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _write(file: Path, fields: dict[str, Any]) -> None:
+    file.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,138 @@
+"""The Megatron trainer, at any layout."""
+
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepwell.configs.policy import OptimizerConfig, PolicyConfig
+from stepwell.workers.models.compute import configure
+from stepwell.workers.models.skeleton import build_skeleton
+from stepwell.workers.training.collectives import most
+from stepwell.workers.training.export import write_model
+from stepwell.workers.training.megatron import cpu
+from stepwell.workers.training.megatron.check import check_megatron, megatron_version
+from stepwell.workers.training.megatron.checkpoint import State, load_checkpoint, save_checkpoint
+from stepwell.workers.training.megatron.groups import join_groups
+from stepwell.workers.training.megatron.model import Stage
+from stepwell.workers.training.megatron.offload import Parking
+from stepwell.workers.training.megatron.optimizer import (
+    MOMENTS,
+    apply_gradients,
+    build_optimizer,
+    held_state,
+    replicate,
+    step_counts,
+)
+from stepwell.workers.training.megatron.schedule import compute_logprobs, run_schedule
+from stepwell.workers.training.megatron.weights import Held, find_blocks, gather_weight, load_weights
+from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
+
+
+class MegatronTrainer:
+    """A `TrainerBackend`. With `trainable=False` it is the frozen starting model, and only gives logprobs.
+
+    `model` is this rank's stage of a Megatron `GPTModel`, in the compute type. `optimizer` is Megatron's, and holds
+    the master weights: after changing `model`'s own, call its `reload_model_params`. Nothing here uses `seed`,
+    because there are no adapters to draw.
+    """
+
+    def __init__(
+        self, model_dir: Path, policy: PolicyConfig, *, threads: int, trainable: bool = True, seed: int = 0
+    ) -> None:
+        check_megatron(model_dir, policy)
+        self._model_dir, self._parallel, self._parking = model_dir, policy.parallel, Parking()
+        self._compute = configure(policy, threads)
+        self._on_cpu = self._compute.device.type == "cpu"
+        if self._on_cpu:
+            cpu.adapt_megatron()
+        groups = join_groups(policy.parallel, self._compute.device)
+        self._skeleton = build_skeleton(model_dir)
+        self._shapes = {name: parameter.shape for name, parameter in self._skeleton.named_parameters()}
+        self.model = Stage(self._skeleton, policy, self._compute, groups).requires_grad_(trainable)
+        self.compute_dtype = self._compute.dtype
+        self.replica: int = groups.dp.rank()
+        self.is_leader: bool = self.model.post_process and groups.tp.rank() == groups.cp.rank() == 0
+        self.optimizer: Any = None
+        if trainable:
+            if self._on_cpu:
+                cpu.adapt_parameters(self.model)
+            self._replicated = replicate(self.model)
+            self.optimizer = build_optimizer(self._replicated)
+            held = held_state(self.optimizer, "param")
+        else:
+            held = {parameter: Held(0, parameter.detach().view(-1)) for parameter in self.model.parameters()}
+        self._weights = find_blocks(self.model, self._shapes, held)
+        load_weights(model_dir, self._shapes, self._weights)
+        if trainable:
+            self.optimizer.quantize_and_sync_model_params_from_main_params()
+
+    def logprobs(self, batch: Sequence[Tokens], forward: Forward, *, base_model: bool = False) -> list[Tensor]:
+        if base_model and self.optimizer is not None:
+            raise ValueError("Without adapters, a trainer does not keep its base model.")
+        return compute_logprobs(self.model, self._compute, batch, forward)
+
+    def train(
+        self,
+        batch: Sequence[Tokens],
+        forward: Forward,
+        loss: LossFunction,
+        optimizer: OptimizerConfig,
+        max_grad_norm: float | None,
+    ) -> float:
+        self._replicated.zero_grad_buffer()
+        run_schedule(self.model, self._replicated, self._compute, batch, forward, loss)
+        return apply_gradients(self.optimizer, optimizer, max_grad_norm)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._whole(name)) for name in self._shapes)
+
+    def save(self, folder: Path) -> None:
+        steps = most(max(map(int, step_counts(self.optimizer)), default=0))
+        save_checkpoint(self._state(), steps, self._shapes, folder)
+
+    def load(self, folder: Path) -> None:
+        steps = load_checkpoint(self._state(), self._shapes, folder)
+        for count in step_counts(self.optimizer):
+            count.fill_(steps)
+        self.optimizer.quantize_and_sync_model_params_from_main_params()
+
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
+        if adapter:
+            raise ValueError("This trainer has no adapters to export.")
+        tensors: dict[str, Tensor] = dict(self._skeleton.named_parameters())
+        write_model(tensors, self._whole, dist.get_rank() == 0, self._model_dir, folder, dtype)
+
+    def offload(self) -> None:
+        if not self._on_cpu:
+            self._park()
+            torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        self._parking.restore()
+
+    def describe(self) -> dict[str, str]:
+        description = self._compute.describe() | {"megatron": megatron_version()}
+        if self.model.config.transformer_impl != "local":
+            description["transformer_engine"] = metadata.version("transformer-engine")
+        if layout := self._parallel.model_dump(exclude_defaults=True):
+            description["layout"] = ", ".join(f"{key}={value}" for key, value in layout.items())
+        return description
+
+    def _whole(self, name: str) -> Tensor:
+        return gather_weight(self._shapes[name], self._weights[name], self._compute.device)
+
+    def _state(self) -> State:
+        moments = {f"{key}.": find_blocks(self.model, self._shapes, held_state(self.optimizer, key)) for key in MOMENTS}
+        return {"": self._weights} | moments
+
+    def _park(self) -> None:
+        self._parking.park(self.model.parameters(), keep=True)
+        if self.optimizer is not None:
+            self._parking.park((parameter.main_grad for parameter in self.model.parameters()), keep=False)
+            for key in ("param", *MOMENTS):
+                self._parking.park((held.values for held in held_state(self.optimizer, key).values()), keep=True)

@@ -1,0 +1,79 @@
+"""Megatron's distributed optimizer, around torch's AdamW."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
+from megatron.core.optimizer import get_megatron_optimizer
+from torch import Tensor, nn
+
+from stepwell.configs.policy import OptimizerConfig
+from stepwell.errors import RunFailed
+from stepwell.workers.training.megatron.model import Stage
+from stepwell.workers.training.megatron.weights import Held
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def replicate(model: Stage) -> DistributedDataParallel:
+    """Gives each parameter a float32 `main_grad`, which the schedule sums over the replicas when it ends."""
+    # Given a count of tokens, Megatron would divide by it.
+    model.config.finalize_model_grads_func = lambda chunks, tokens, **rest: finalize_model_grads(chunks, **rest)
+    config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    return DistributedDataParallel(model.config, config, model)
+
+
+def build_optimizer(model: DistributedDataParallel) -> Any:
+    """A chain of distributed optimizers, as experts have their own. Hyperparameters are set anew for every call."""
+    config = MegatronOptimizerConfig(
+        lr=0.0, bf16=model.config.bf16, params_dtype=model.config.params_dtype, use_distributed_optimizer=True
+    )
+    chain = get_megatron_optimizer(config, [model])
+    for link in _links(chain):
+        # Megatron picks one of three Adams by what is installed, and each keeps its state in another form.
+        link.optimizer = torch.optim.AdamW([{"params": group["params"]} for group in link.param_groups], fused=True)
+        for master in link.get_parameters():
+            moments = {key: torch.zeros_like(master) for key in MOMENTS}
+            link.optimizer.state[master] = moments | {"step": master.new_zeros(())}
+    return chain
+
+
+@torch.no_grad()
+def apply_gradients(chain: Any, config: OptimizerConfig, max_grad_norm: float | None) -> float:
+    """The chain's own `step` would apply a gradient that is not finite."""
+    chain.prepare_grads()
+    norm = float(chain.get_grad_norm())
+    if not math.isfinite(norm):
+        raise RunFailed(f"The gradient is not finite: its norm is {norm}.")
+    for link in _links(chain):
+        if max_grad_norm is not None and norm > max_grad_norm:
+            for master in link.get_parameters():
+                master.grad.mul_(max_grad_norm / (norm + 1e-6))
+        for group in link.param_groups:
+            group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+    chain.step_with_ready_grads()
+    return norm
+
+
+def held_state(chain: Any, key: str) -> dict[nn.Parameter, Held]:
+    """This rank's share of the master weights (`param`), or of a moment."""
+    return {parameter: Held(start, state[key]) for parameter, start, state in _states(chain)}
+
+
+def step_counts(chain: Any) -> list[Tensor]:
+    """Adam adds one to each of these, so they must stay separate tensors."""
+    return [state["step"] for _, _, state in _states(chain)]
+
+
+def _states(chain: Any) -> Iterator[tuple[nn.Parameter, int, dict[str, Tensor]]]:
+    for link in _links(chain):
+        for parameter in link.model_param_gbuf_map:
+            start = link._get_model_param_range_map(parameter)["param"].start
+            yield parameter, start, link._get_main_param_and_optimizer_states(parameter)
+
+
+def _links(chain: Any) -> list[Any]:
+    return [link for link in chain.chained_optimizers if not link.is_stub_optimizer]

@@ -1,0 +1,141 @@
+"""Where a rank's numbers lie in transformers' weights. Loading, gathering and checkpoints all go by this.
+
+A rank holds a flat range of each of its parameters: all of it, or the distributed optimizer's share. That range
+is a few rectangular blocks of transformers' weights.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stepwell.errors import BadInput
+from stepwell.workers.models.skeleton import stored_weights
+from stepwell.workers.training.megatron.families import SOURCES, Source
+from stepwell.workers.training.megatron.model import Stage
+
+Shapes = Mapping[str, torch.Size]
+Box = tuple[range, ...]
+
+
+class Held(NamedTuple):
+    """A flat range of a parameter, or of something with its shape."""
+
+    start: int
+    values: Tensor
+
+
+class Block(NamedTuple):
+    box: Box
+    values: Tensor
+    """A view of what the rank holds."""
+    is_copy: bool
+    """Whether another rank answers for the same numbers."""
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(span.start, span.stop) for span in self.box)
+
+
+Blocks = dict[str, list[Block]]
+
+
+def find_blocks(model: Stage, shapes: Shapes, held: Mapping[nn.Parameter, Held]) -> Blocks:
+    """This rank's blocks of each weight in `shapes`, in that order."""
+    blocks: Blocks = {name: [] for name in shapes}
+    for megatron_name, parameter in model.named_parameters():
+        if parameter not in held:
+            continue
+        start, values = held[parameter]
+        is_tied = megatron_name == "output_layer.weight" and model.share_embeddings_and_output_weights
+        source, expert = _source(model, "embedding.word_embeddings.weight" if is_tied else megatron_name)
+        is_copy = is_tied or (source.split is None and model.tp_group.rank() > 0)
+        at = -start
+        for name, box in _boxes(model, source, expert, shapes):
+            for first, part in _cut(box, max(-at, 0), min(len(values) - at, _size(box))):
+                view = values[at + first :][: _size(part)].view([len(span) for span in part])
+                blocks[name].append(Block(part, view, is_copy))
+            at += _size(box)
+        assert start + at == parameter.numel(), megatron_name
+    return blocks
+
+
+def load_weights(model_dir: Path, shapes: Shapes, blocks: Blocks) -> None:
+    missing = set(shapes)
+    for name, shape, stored in stored_weights(model_dir):
+        if name in shapes:
+            if shape != list(shapes[name]):
+                raise BadInput(f"The model in {model_dir} has a {name} of shape {shape}, unlike its config.")
+            missing.discard(name)
+            for block in blocks[name]:
+                block.values.copy_(stored[block.slices])
+    if missing:
+        raise BadInput(f"The model in {model_dir} lacks {len(missing)} of its weights, such as {min(missing)}.")
+
+
+def gather_weight(shape: torch.Size, blocks: list[Block], device: torch.device) -> Tensor:
+    """All ranks call this together."""
+    whole = torch.zeros(shape, device=device)
+    for block in blocks:
+        if not block.is_copy:
+            whole[block.slices] = block.values
+    if dist.get_world_size() > 1:
+        # A sum of floats would turn -0.0 into 0.0.
+        dist.all_reduce(whole.view(torch.int32))
+    return whole
+
+
+def _source(model: Stage, name: str) -> tuple[Source, Box]:
+    """With the layer's number filled in, and the expert's place in the stack if it is an expert's weight."""
+    if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
+        return SOURCES[name], ()
+    layer, name = model.decoder.layers[int(match[1])], match[2]
+    expert: Box = ()
+    # Megatron has a module for each expert, and Transformer Engine a numbered weight.
+    if match := re.search(r"local_experts\.(\d+)\.|(?<=weight)(\d+)$", name):
+        number = layer.mlp.local_expert_indices[int(match[1] or match[2])]
+        name, expert = name[: match.start()] + name[match.end() :], (range(number, number + 1),)
+    names, split = SOURCES[name]
+    return Source(tuple(each.format(layer=layer.layer_number - 1) for each in names), split), expert
+
+
+def _boxes(model: Stage, source: Source, expert: Box, shapes: Shapes) -> Iterator[tuple[str, Box]]:
+    """What one of this rank's parameters is made of, in the order of its memory."""
+    rank, ranks, heads = model.tp_group.rank(), model.tp_group.size(), model.config.num_query_groups
+    count, chosen = {
+        None: (1, [0]),
+        "rows": (ranks, [rank]),
+        "columns": (ranks, [rank]),
+        "heads": (heads, list(range(heads * rank // ranks, heads * (rank + 1) // ranks))),
+        "halves": (2 * ranks, [rank, ranks + rank]),
+    }[source.split]
+    dim = 1 if source.split == "columns" else 0
+    for part in chosen:
+        for name in source.names:
+            spans = [range(size) for size in shapes[name][len(expert) :]]
+            length = len(spans[dim]) // count
+            spans[dim] = range(part * length, (part + 1) * length)
+            yield name, (*expert, *spans)
+
+
+def _cut(box: Box, start: int, stop: int) -> Iterator[tuple[int, Box]]:
+    """The boxes that hold the elements from `start` to `stop` of `box`, each with its first element."""
+    row = _size(box[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if not within and (rows := (stop - start) // row):
+            yield start, (box[0][index : index + rows], *box[1:])
+            start += rows * row
+        else:
+            for first, part in _cut(box[1:], within, min(stop - index * row, row)):
+                yield index * row + first, (box[0][index : index + 1], *part)
+            start = (index + 1) * row
+
+
+def _size(box: Box) -> int:
+    return math.prod(map(len, box))

@@ -1,0 +1,94 @@
+"""What a training engine provides. It is handed the loss, and knows nothing of the algorithm.
+
+With several ranks, each builds a backend once torch's default process group exists, and all make every call
+together. The ranks of one replica are all given the same `batch`: that
+replica's shard, which may be empty.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stepwell.algorithms.sampling import Logprobs
+from stepwell.configs.policy import OptimizerConfig, SamplingConfig
+
+
+class Tokens(Protocol):
+    """A prompt and one reply to it. Neither is empty."""
+
+    @property
+    def prompt_ids(self) -> Sequence[int]: ...
+
+    @property
+    def reply_ids(self) -> Sequence[int]: ...
+
+
+@dataclass(frozen=True)
+class Forward:
+    """How logprobs are computed."""
+
+    sampling: SamplingConfig
+    micro_batch_tokens: int
+    logprob_chunk_size: int
+
+
+LossFunction = Callable[[Sequence[int], Logprobs], Tensor]
+"""Takes a micro-batch, as positions in the batch, and its replies' logprobs joined in that order.
+
+Returns the micro-batch's share of the loss. The shares are added up, over replicas too. A replica's leader
+calls it exactly once for each sample.
+"""
+
+
+class TrainerBackend(Protocol):
+    compute_dtype: torch.dtype
+    replica: int
+    """Which data-parallel replica this rank belongs to."""
+    is_leader: bool
+    """True on one rank of each replica."""
+
+    def logprobs(self, batch: Sequence[Tokens], forward: Forward, *, base_model: bool = False) -> list[Tensor]:
+        """Each reply's logprobs under `forward.sampling`, in float32 on the CPU, without gradients.
+
+        With `base_model`, adapters are switched off for the call.
+        """
+
+    def train(
+        self,
+        batch: Sequence[Tokens],
+        forward: Forward,
+        loss: LossFunction,
+        optimizer: OptimizerConfig,
+        max_grad_norm: float | None,
+    ) -> float:
+        """Makes one optimizer call and returns the gradient's norm before clipping.
+
+        If that is not finite, it raises `RunFailed` and changes nothing.
+        """
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained fp32 parameters, whole, one at a time. Names and order don't depend on the layout.
+
+        A tied parameter comes once. With LoRA these are the adapters alone.
+        """
+
+    def save(self, folder: Path) -> None:
+        """Writes this rank's part of the trained weights and optimizer state. Equal states give equal bytes."""
+
+    def load(self, folder: Path) -> None:
+        """Restores exactly what `save` wrote, at any layout. After an error the state is undefined."""
+
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
+        """Writes the model and its tokenizer for plain transformers, adapters merged in; or only those, for peft."""
+
+    def offload(self) -> None:
+        """Leaves the GPU to others, until `onload`. No other call comes between. Both may be repeated."""
+
+    def onload(self) -> None: ...
+
+    def describe(self) -> dict[str, str]:
+        """What bit-identical results depend on."""

@@ -1,0 +1,22 @@
+"""One row of a training batch. Imports no torch, so that a script can build one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A prompt and one reply to it."""
+
+    group: int
+    """Samples of one group have the same prompt."""
+    prompt_ids: Sequence[int]
+    reply_ids: Sequence[int]
+    sampler_logprobs: Sequence[float] | None = None
+    """None means that the policy sampled it as it is now."""
+    advantage: float | None = None
+    """None means unscorable: the sample is out of the loss and of its denominators."""
+    reference_logprobs: Sequence[float] | None = None
+    """For the KL term."""
+    is_generated: Sequence[bool] | None = None
+    """For each reply token, whether it is the model's own and so is trained on. None means all."""

@@ -1,0 +1,107 @@
+"""The torch trainer, at any layout."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.configs.policy import OptimizerConfig, PolicyConfig
+from stepwell.workers.models.compute import configure
+from stepwell.workers.models.lora import adapters_off, trained_parameters
+from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
+from stepwell.workers.training.torch.checkpoint import load_checkpoint, save_checkpoint
+from stepwell.workers.training.torch.export import export_adapters, export_model
+from stepwell.workers.training.torch.setup import build_network, build_optimizer
+from stepwell.workers.training.torch.shards import whole
+from stepwell.workers.training.torch.train import (
+    accumulate_gradients,
+    apply_gradients,
+    compute_logprobs,
+    release_weights,
+)
+
+
+class TorchTrainer:
+    """A `TrainerBackend`. With `trainable=False` it is the frozen starting model, and only gives logprobs.
+
+    `model` is the transformers module. On several ranks, or with offload, its parameters are DTensors. Run it
+    through `logprobs` and `train`: its attention usually takes only the packed rows that they build.
+    """
+
+    def __init__(
+        self, model_dir: Path, policy: PolicyConfig, *, threads: int, trainable: bool = True, seed: int = 0
+    ) -> None:
+        self._model_dir = model_dir
+        self._policy = policy
+        self._has_base_model = policy.lora.enabled or not trainable
+        self._network = build_network(model_dir, policy, configure(policy, threads), trainable, seed)
+        self.model = self._network.model
+        self.compute_dtype = self._network.compute.dtype
+        self.replica, place = divmod(self._network.rank, policy.parallel.context * policy.parallel.tensor)
+        self.is_leader = place == 0
+
+    @cached_property
+    def optimizer(self) -> torch.optim.AdamW:
+        return build_optimizer(self.model)
+
+    def logprobs(self, batch: Sequence[Tokens], forward: Forward, *, base_model: bool = False) -> list[Tensor]:
+        if base_model and not self._has_base_model:
+            raise ValueError("Without adapters, a trainer does not keep its base model.")
+        with adapters_off(self.model) if base_model else nullcontext():
+            return compute_logprobs(self._network, batch, forward)
+
+    def train(
+        self,
+        batch: Sequence[Tokens],
+        forward: Forward,
+        loss: LossFunction,
+        optimizer: OptimizerConfig,
+        max_grad_norm: float | None,
+    ) -> float:
+        try:
+            accumulate_gradients(self._network, batch, forward, loss)
+            return apply_gradients(self._network, self.optimizer, optimizer, max_grad_norm)
+        finally:
+            release_weights(self._network)
+            self.model.zero_grad()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, whole(parameter)) for name, parameter in trained_parameters(self.model).items())
+
+    def save(self, folder: Path) -> None:
+        save_checkpoint(self._network, self.optimizer, self._model_dir, folder)
+
+    def load(self, folder: Path) -> None:
+        load_checkpoint(self.model, self.optimizer, folder)
+
+    def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
+        if adapter:
+            export_adapters(self._network, self._policy, self._model_dir, folder, dtype)
+        else:
+            export_model(self._network, self._model_dir, folder, dtype)
+
+    def offload(self) -> None:
+        self._move(torch.device("cpu"))
+        torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        self._move(self._network.compute.device)
+
+    def describe(self) -> dict[str, str]:
+        description = self._network.compute.describe()
+        if self._network.mesh:
+            layout = self._policy.parallel.model_dump(exclude_defaults=True) | {"offload": self._policy.cpu_offload}
+            description["layout"] = ", ".join(f"{key}={value}" for key, value in layout.items() if value)
+        return description
+
+    def _move(self, device: torch.device) -> None:
+        if self._policy.cpu_offload or self._network.compute.device.type == "cpu":
+            return
+        # The parameters stay the same objects, so ties and the optimizer's references hold. FSDP follows the move.
+        nn.Module.to(self.model, device)
+        if "optimizer" in vars(self):  # a frozen model never builds one
+            for state in self.optimizer.state.values():
+                state.update({key: value.to(device) for key, value in state.items()})

@@ -1,0 +1,100 @@
+"""Checkpoints that load at any layout.
+
+One rank writes `model.safetensors` and `optimizer.safetensors`. Without adapters, that is a Hugging Face folder.
+Several ranks write `model.R-of-N.safetensors` and `optimizer.R-of-N.safetensors`, each with its own parts of the
+tensors. Those files' metadata has `parts`: for each name, the whole tensor's shape and where the part starts.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from stepwell.errors import RunFailed
+from stepwell.workers.models.lora import adapted_layers, trained_parameters
+from stepwell.workers.training.export import system_errors
+from stepwell.workers.training.export_config import write_configs
+from stepwell.workers.training.torch.export import unique_tensors
+from stepwell.workers.training.torch.fsdp import is_copy
+from stepwell.workers.training.torch.setup import Network
+from stepwell.workers.training.torch.shards import box, fill, local
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@torch.no_grad()
+def save_checkpoint(network: Network, adamw: torch.optim.AdamW, model_dir: Path, folder: Path) -> None:
+    model = network.model
+    optimizer: dict[str, Tensor] = {}
+    for name, parameter in trained_parameters(model).items():
+        # A count of 0 tells a parameter that has no moments yet from one whose moments were lost.
+        state = adamw.state.get(parameter) or {"step": torch.zeros(())}
+        optimizer |= {f"{name}.{key}": tensor for key, tensor in state.items()}
+    adapters = bool(adapted_layers(model))
+    with system_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(network, dict(trained_parameters(model)) if adapters else unique_tensors(model), folder, "model")
+        _write(network, optimizer, folder, "optimizer")
+        if network.rank == 0 and not adapters:
+            write_configs(model, model_dir, folder, torch.float32)
+
+
+@torch.no_grad()
+def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path) -> None:
+    parameters = trained_parameters(model)
+    adamw.state.clear()
+    _read(dict(parameters), folder, "model")
+    steps = {f"{name}.step": torch.zeros((), device=parameter.device) for name, parameter in parameters.items()}
+    _read(steps, folder, "optimizer")
+    moments: dict[str, Tensor] = {}
+    for name, parameter in parameters.items():
+        if (step := steps[f"{name}.step"]) > 0:
+            adamw.state[parameter] = {"step": step} | {key: torch.empty_like(parameter) for key in MOMENTS}
+            moments |= {f"{name}.{key}": adamw.state[parameter][key] for key in MOMENTS}
+    _read(moments, folder, "optimizer")
+
+
+def _write(network: Network, tensors: dict[str, Tensor], folder: Path, kind: str) -> None:
+    mesh, rank = network.mesh, network.rank
+    # safetensors writes several metadata entries in a random order, so there is one.
+    if mesh is None or mesh.parallel.ranks == 1:
+        path, metadata = folder / f"{kind}.safetensors", {"format": "pt"}
+    else:
+        tensors = {name: tensor for name, tensor in tensors.items() if not is_copy(tensor, mesh)}
+        parts = {name: [list(tensor.shape), [span.start for span in box(tensor)]] for name, tensor in tensors.items()}
+        path, metadata = folder / f"{kind}.{rank}-of-{mesh.parallel.ranks}.safetensors", {"parts": json.dumps(parts)}
+    save_file({name: local(tensor).detach().contiguous() for name, tensor in tensors.items()}, path, metadata)
+
+
+def _read(tensors: dict[str, Tensor], folder: Path, kind: str) -> None:
+    """Every rank counts the parts of all files, so all notice a missing one."""
+    paths = sorted(folder.glob(f"{kind}.*-of-*.safetensors")) or [folder / f"{kind}.safetensors"]
+    missing = {name: tensor.numel() for name, tensor in tensors.items()}
+    for path in paths:
+        with _open(path) as file:
+            parts = json.loads((file.metadata() or {}).get("parts", "{}"))
+            for name in tensors.keys() & file.keys():
+                stored = file.get_slice(name)
+                size = stored.get_shape()
+                shape, starts = parts.get(name, (size, [0] * len(size)))
+                if (shape, stored.get_dtype()) != (list(tensors[name].shape), "F32"):
+                    raise SafetensorError(f"{name} is {stored.get_dtype()} {shape}, unlike the model's")
+                fill(tensors[name], stored, [range(start, start + n) for start, n in zip(starts, size, strict=True)])
+                missing[name] -= torch.Size(size).numel()
+    if name := next((name for name, count in missing.items() if count), None):
+        raise RunFailed(f"The checkpoint {folder} is incomplete: its {kind} files do not hold all of {name}.")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[safe_open]:
+    try:
+        # A memory map would hold the whole file in this process, and crash it if the file were cut short.
+        with safe_open(path, framework="pt", backend="pread") as file:
+            yield file
+    except (SafetensorError, FileNotFoundError) as error:
+        raise RunFailed(f"The checkpoint file {path} is damaged or incomplete: {error}") from error

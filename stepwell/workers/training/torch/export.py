@@ -1,0 +1,58 @@
+"""The trained model as a Hugging Face folder, or its adapters as a peft folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.workers.models.files import ADAPTER_WEIGHTS
+from stepwell.workers.models.lora import ADAPTER, adapted_layers, adapter_config, trained_parameters
+from stepwell.workers.training.export import system_errors, write_model, write_tensors
+from stepwell.workers.training.export_tokenizer import write_tokenizer
+from stepwell.workers.training.torch.fsdp import base_tensors
+from stepwell.workers.training.torch.setup import Network
+from stepwell.workers.training.torch.shards import whole
+from stepwell.workers.training.torch.start_adapter import with_start_adapter
+
+
+def export_model(network: Network, model_dir: Path, folder: Path, dtype: torch.dtype) -> None:
+    tensors = unique_tensors(network.model)
+    adapted = {f"{name}.weight": layer for name, layer in adapted_layers(network.model).items()}
+
+    def gather(name: str) -> Tensor:
+        return whole(tensors[name]) + _delta(adapted[name]) if name in adapted else whole(tensors[name])
+
+    write_model(tensors, gather, network.rank == 0, model_dir, folder, dtype)
+
+
+def export_adapters(network: Network, policy: PolicyConfig, model_dir: Path, folder: Path, dtype: torch.dtype) -> None:
+    model = network.model
+    if not (layers := adapted_layers(model)):
+        raise ValueError("This trainer has no adapters to export.")
+    tensors = {
+        f"base_model.model.{name.removesuffix(f'.{ADAPTER}.weight')}.weight": whole(parameter).cpu()
+        for name, parameter in trained_parameters(model).items()
+    }
+    if network.rank == 0:
+        config = adapter_config(model, policy, list(layers))
+        tensors = {name: each.to(dtype) for name, each in with_start_adapter(tensors, config, model_dir).items()}
+        with system_errors(folder):
+            write_tensors(tensors, folder / ADAPTER_WEIGHTS[0])
+            config.save_pretrained(str(folder))
+            write_tokenizer(model_dir, folder)
+
+
+def unique_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What a model file holds. A tied parameter comes under its first name."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in base_tensors(model).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def _delta(layer: Any) -> Tensor:
+    product = whole(layer.lora_B[ADAPTER].weight) @ whole(layer.lora_A[ADAPTER].weight)
+    delta: Tensor = (product.T if layer.fan_in_fan_out else product) * layer.scaling[ADAPTER]
+    return delta

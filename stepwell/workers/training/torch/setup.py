@@ -1,0 +1,90 @@
+"""Building the model and its optimizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.workers.models.compute import Compute, half_the_threads, load_model
+from stepwell.workers.models.linear import use_onednn
+from stepwell.workers.models.lora import add_adapters, initial_adapters, trained_parameters
+from stepwell.workers.models.packed import IMPLEMENTATION, Attend, can_pack, enable_packing, hidden_states
+from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
+from stepwell.workers.training.torch.fsdp import load_shards, shard
+from stepwell.workers.training.torch.layout import check_layout, is_sharded
+from stepwell.workers.training.torch.mesh import Mesh, join_mesh
+from stepwell.workers.training.torch.shards import fill
+from stepwell.workers.training.torch.tensor_parallel import apply_tensor_parallel
+
+
+@dataclass(frozen=True)
+class Network:
+    model: PreTrainedModel
+    compute: Compute
+    packed: bool
+    """Whether the model takes packed rows. If not, it takes plain padded ones."""
+    mesh: Mesh | None
+    """None if the model is whole, with plain tensors."""
+    hidden_states: Callable[[Tensor, Tensor, Attend], Tensor]
+    """`packed.hidden_states` for this model, which FSDP treats as a forward pass."""
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.everyone.get_rank() if self.mesh else 0
+
+
+def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, trainable: bool, seed: int) -> Network:
+    check_layout(model_dir, policy)
+    mesh = join_mesh(policy.parallel, compute.device) if is_sharded(policy) else None
+    # A frozen model is fp32 under autocast too, so that it rounds exactly as the trained one does.
+    if mesh is None:
+        with half_the_threads():
+            model = load_model(model_dir, compute, torch.float32)
+            packed = enable_packing(model)
+    else:
+        model = build_skeleton(model_dir)
+        if packed := can_pack(model.config):
+            model.set_attn_implementation(IMPLEMENTATION)
+        if compute.takes_onednn:
+            use_onednn(model)
+    model.requires_grad_(trainable)
+    if trainable and policy.lora.enabled:
+        add_adapters(model, policy)
+    if trainable and policy.activation_checkpointing:
+        # transformers' own switch works only in training mode, which would turn dropout on.
+        for layer in decoder_layers(model).values():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    forward = partial(hidden_states, model)
+    if mesh is not None:
+        if policy.parallel.tensor > 1:
+            apply_tensor_parallel(model, mesh)
+        shard(model, mesh, compute, policy.cpu_offload)
+        load_shards(model, model_dir)
+        forward = _as_forward_pass(model)
+    for parameter, value in initial_adapters(model, seed):
+        fill(parameter, value)
+    return Network(model, compute, packed, mesh, forward)
+
+
+def build_optimizer(model: nn.Module) -> torch.optim.AdamW:
+    """Its hyperparameters are set anew for every call."""
+    # One fused call can't take parameters from different meshes.
+    groups: dict[object, list[nn.Parameter]] = {}
+    for parameter in trained_parameters(model).values():
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return torch.optim.AdamW([{"params": group} for group in groups.values()], fused=True)
+
+
+def _as_forward_pass(model: Any) -> Any:
+    # FSDP hooks the output for the backward pass, and warns if that is a view.
+    model.packed_hidden_states = lambda *inputs: hidden_states(model, *inputs).clone()
+    register_fsdp_forward_method(model, "packed_hidden_states")
+    return model.packed_hidden_states

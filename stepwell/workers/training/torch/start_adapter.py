@@ -1,0 +1,41 @@
+"""The adapter that was merged into a run's starting model. An exported adapter holds it too, beside the new one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stepwell.workers.models.files import START_ADAPTER
+
+
+def keep_start_adapter(matrices: dict[str, Tensor], config: Any, model_dir: Path) -> None:
+    """`matrices` are at scale 1, and empty for an adapter that no LoRA matrices can stand for."""
+    (model_dir / START_ADAPTER).parent.mkdir(parents=True)
+    base = json.dumps([config.base_model_name_or_path, config.revision])
+    save_file({key: each.contiguous() for key, each in matrices.items()}, model_dir / START_ADAPTER, {"base": base})
+
+
+def with_start_adapter(matrices: dict[str, Tensor], config: Any, model_dir: Path) -> dict[str, Tensor]:
+    """Changes `config` to match. peft can't take an adapter for a base, and two side by side add up to one."""
+    if not (file := model_dir / START_ADAPTER).exists():
+        return matrices
+    if not (earlier := load_file(file)):
+        config.base_model_name_or_path, config.revision = str(model_dir), None
+        return matrices
+    config.base_model_name_or_path, config.revision = json.loads(safe_open(file, "pt").metadata()["base"])
+    scale = config.lora_alpha / config.r
+    config.r = config.lora_alpha = config.r + max(len(each) for key, each in earlier.items() if ".lora_A." in key)
+    joined = {}
+    for key in sorted(earlier.keys() | matrices.keys()):
+        is_down = ".lora_A." in key
+        parts = ((earlier, 1), (matrices, 1 if is_down else scale))
+        rows = torch.cat([(each[key] if is_down else each[key].T) * factor for each, factor in parts if key in each])
+        rows = pad(rows, (0, 0, 0, config.r - len(rows)))
+        joined[key] = rows if is_down else rows.T
+    config.target_modules = sorted({key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in joined})
+    return joined

@@ -1,0 +1,102 @@
+"""Forward pass, backward pass and optimizer call."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from stepwell.algorithms.sampling import Logprobs, token_logprobs
+from stepwell.configs.policy import OptimizerConfig
+from stepwell.errors import RunFailed
+from stepwell.workers.training.collectives import most
+from stepwell.workers.training.data import MicroBatch, build_micro_batch, plan_micro_batches
+from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
+from stepwell.workers.training.scores import join_scores, score_in_chunks
+from stepwell.workers.training.torch.fsdp import gradient_norm, sum_repeated_gradients
+from stepwell.workers.training.torch.rows import share_row
+from stepwell.workers.training.torch.setup import Network
+from stepwell.workers.training.torch.shards import local
+
+
+@torch.no_grad()
+def compute_logprobs(network: Network, batch: Sequence[Tokens], forward: Forward) -> list[Tensor]:
+    found: dict[int, Tensor] = {}
+    for micro in _micro_batches(network, batch, forward):
+        logprobs = _reply_logprobs(network, micro, forward).truncated
+        if micro.samples:
+            lengths = [len(batch[sample].reply_ids) for sample in micro.samples]
+            found.update(zip(micro.samples, logprobs.cpu().split(lengths), strict=True))
+    release_weights(network)
+    return [found[sample] for sample in range(len(batch))]
+
+
+def accumulate_gradients(network: Network, batch: Sequence[Tokens], forward: Forward, loss: LossFunction) -> None:
+    for micro in _micro_batches(network, batch, forward):
+        logprobs = _reply_logprobs(network, micro, forward)
+        (loss(micro.samples, logprobs) if micro.samples else 0 * logprobs.full.sum()).backward()
+
+
+@torch.no_grad()
+def apply_gradients(
+    network: Network, adamw: torch.optim.AdamW, config: OptimizerConfig, max_grad_norm: float | None
+) -> float:
+    gradients = [p.grad for group in adamw.param_groups for p in group["params"] if p.grad is not None]
+    if network.mesh is None:
+        norm = nn.utils.get_total_norm(gradients)
+    else:
+        sum_repeated_gradients(gradients, network.mesh)
+        norm = gradient_norm(gradients, network.mesh)
+    if not norm.isfinite():
+        raise RunFailed(f"The gradient is not finite: its norm is {norm.item()}.")
+    if max_grad_norm is not None and norm > max_grad_norm:
+        scale = max_grad_norm / (norm + 1e-6)  # as in torch's own clipping, which can't take mixed meshes
+        for gradient in gradients:
+            local(gradient).mul_(scale)
+    for group in adamw.param_groups:
+        group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+    adamw.step()
+    return norm.item()
+
+
+def release_weights(network: Network) -> None:
+    """After a forward pass with no backward pass, FSDP still holds the embeddings whole."""
+    if isinstance(network.model, FSDPModule):
+        network.model.reshard()
+
+
+def _micro_batches(network: Network, batch: Sequence[Tokens], forward: Forward) -> Iterator[MicroBatch]:
+    plans = plan_micro_batches(batch, forward.micro_batch_tokens, network.packed)
+    if network.mesh:
+        # Every pass gathers weights from all replicas, so those that are done early go on with fillers.
+        plans += [[]] * (most(len(plans)) - len(plans))
+    parts = network.mesh.row_parts if network.mesh else 1
+    return (build_micro_batch(batch, plan, network.packed, parts, network.compute) for plan in plans)
+
+
+def _reply_logprobs(network: Network, micro: MicroBatch, forward: Forward) -> Logprobs:
+    model, mesh = network.model, network.mesh
+    if micro.attention is None:
+        # The model may cap or scale its logits, so it has to apply the head itself.
+        with network.compute.autocast():
+            logits = model(input_ids=micro.ids, use_cache=False).logits.flatten(0, 1)
+        return _score(network, nn.Identity(), logits.index_select(0, micro.sources), micro.targets, forward)
+    head = model.get_output_embeddings()
+    if mesh is None or mesh.replica.size() == 1:
+        with network.compute.autocast():
+            hidden = network.hidden_states(micro.ids, micro.attention.positions, micro.attention)
+        return _score(network, head, hidden.index_select(0, micro.sources), micro.targets, forward)
+    share = share_row(micro, mesh)
+    with network.compute.autocast():
+        hidden = network.hidden_states(share.ids, share.positions, share.attend)
+    own = _score(network, head, hidden.index_select(0, share.sources), micro.targets[share.scored], forward)
+    return join_scores(own, share.scored, len(micro.targets), mesh.replica)
+
+
+def _score(network: Network, head: nn.Module, features: Tensor, targets: Tensor, forward: Forward) -> Logprobs:
+    def score(features: Tensor, targets: Tensor) -> Logprobs:
+        with network.compute.autocast():
+            logits = head(features)
+        return token_logprobs(logits, targets, forward.sampling)
+
+    return score_in_chunks(score, features, targets, forward.logprob_chunk_size)

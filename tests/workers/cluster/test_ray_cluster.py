@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.network import Lan
+
+SCRIPT = """
+import ray
+from stepwell.configs.operations import Cluster
+from stepwell.workers.cluster.ray_cluster import RayCluster
+
+for _ in range(2):
+    with RayCluster(Cluster()) as cluster:
+        cluster.connect()
+        print(ray.get(ray.remote(num_cpus=0)(ray.util.get_node_ip_address).remote()), ray.util.get_node_ip_address())
+        print(ray.get_runtime_context().runtime_env)
+"""
+
+
+@pytest.mark.slow
+def test_a_private_cluster_stays_on_loopback_in_a_program_that_imported_ray_first(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with Lan() as lan:
+        host = lan.add_host()
+        host.shell("ip route add default dev eth0")  # Ray then takes this host's address for its own
+        command = [*host.enter(tmp_path), sys.executable, "-c", SCRIPT]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.stdout.splitlines() == ["127.0.0.1 127.0.0.1", "{}"] * 2, done.stderr
+
+
+OTHER_VERSION = """
+import sys
+import ray
+from stepwell import BadInput
+from stepwell.configs.operations import Cluster
+from stepwell.workers.cluster.ray_cluster import RayCluster
+
+with RayCluster(Cluster()) as theirs:
+    theirs.connect()
+    address, ray.__version__ = ray.get_runtime_context().gcs_address, "2.9.0"
+    ray.shutdown()
+    try:
+        with RayCluster(Cluster(address=address)) as ours:
+            ours.connect()
+    except BadInput as error:
+        print(error)
+"""
+
+FROZEN = """
+import os, psutil, ray, time
+from stepwell import RunFailed
+from stepwell.configs.operations import Cluster
+from stepwell.workers.cluster.ray_cluster import RayCluster
+from stepwell.workers.cluster.ray_placement import live_nodes
+
+with RayCluster(Cluster()) as cluster:
+    os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "3"
+    cluster.connect()
+    (gcs,) = [each for each in psutil.Process().children(recursive=True) if each.name() == "gcs_server"]
+    gcs.suspend()
+    try:
+        live_nodes()
+    except RunFailed as error:
+        print(error)
+    gcs.kill()
+time.sleep(5)  # past the time at which Ray would end this process
+print("The program goes on.")
+"""
+
+
+@pytest.mark.slow
+def test_a_cluster_of_another_version_is_refused_with_both_versions():
+    done = subprocess.run([sys.executable, "-c", OTHER_VERSION], capture_output=True, text=True, timeout=200)
+    assert all(part in done.stdout for part in ("Ray: 2.9.0", f"Ray: {version('ray')}", "Start the cluster from")), done
+
+
+@pytest.mark.slow
+def test_a_gcs_that_stops_answering_is_an_error_that_the_program_can_catch():
+    done = subprocess.run([sys.executable, "-c", FROZEN], capture_output=True, text=True, timeout=200)
+    assert "has not answered for 3 s.\nThe program goes on." in done.stdout and done.returncode == 0, done

@@ -1,0 +1,352 @@
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from stepwell.configs.policy import GenerationConfig, PolicyConfig, SamplingConfig
+from stepwell.errors import BadInput, RunFailed
+from stepwell.workers.rollout.protocol import Request
+from stepwell.workers.rollout.transformers.backend import TransformersGenerator
+from stepwell.workers.rollout.vllm.check import check_vllm
+from stepwell.workers.rollout.vllm.cpu import SWITCH
+from stepwell.workers.rollout.vllm.weights import Converter
+from stepwell.workers.training.protocol import Forward
+from stepwell.workers.training.torch.backend import TorchTrainer
+from stepwell.workers.training.update import Sample
+from tests.optional import require
+from tests.tiny import EOS, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
+from tests.workers.rollout.engines import Engine, engine_host
+from tests.workers.training.support import LORA, assert_identical, make_trainer, snapshot, train_steps
+
+STOP_IDS = frozenset(range(5, VOCAB_SIZE, 32))
+STOP_STRINGS = ("b", "E", "7", "<turn>")
+# Only whole blocks of 32 tokens are cached.
+REQUESTS = [
+    Request(np.arange(5, 75, dtype=np.int32), range(6), 12),
+    Request([1], [10, 11, 12], 36),
+    Request(list(range(130, 100, -1)), [20, 21], 8),
+    Request([1, 4, 0, 2, 98], [30], 1),
+]
+SETUPS = {
+    "plain": {"family": "llama", "tied": True, "generation": {"stop_strings": STOP_STRINGS}},
+    # Only an engine that is not deterministic keeps its cache from call to call.
+    "parallel": {
+        "family": "qwen3",
+        "tied": False,
+        "deterministic": False,
+        "generation": {"vllm_cfg": {"tensor_parallel_size": 2}},
+    },
+    # Prompts are read in pieces, and replies wait for a place.
+    "lora": {
+        "family": "qwen2",
+        "tied": True,
+        "lora": LORA,
+        "generation": {"batch_size": 8, "vllm_kwargs": {"max_num_batched_tokens": 48}},
+    },
+}
+
+
+@dataclass
+class Pair:
+    folder: Path
+    engine: Engine
+    trainer: TorchTrainer
+
+    def update(self, **options):
+        train_steps(self.trainer, range(2))
+        self.engine.load_weights(snapshot(self.trainer), **options)
+
+    def mismatch(self, sampling):
+        groups = self.engine.generate(REQUESTS, sampling, STOP_IDS)
+        samples = [
+            Sample(i, REQUESTS[i].prompt_ids, reply.ids, reply.logprobs, advantage=1.0)
+            for i, group in enumerate(groups)
+            for reply in group
+        ]
+        trained = torch.cat(self.trainer.logprobs(samples, Forward(sampling or SamplingConfig(), 1024, 256)))
+        sampled = torch.tensor([logprob for group in groups for reply in group for logprob in reply.logprobs])
+        return (sampled - trained).double().abs().exp().mean().item()
+
+
+def make_policy(generation=None, **policy):
+    generation = GenerationConfig(backend="vllm", **generation or {})
+    return PolicyConfig(model_name="tiny", generation=generation, **{"max_total_sequence_length": 128} | policy)
+
+
+def need_vllm():
+    if find_spec("vllm") is None:  # importing it here would patch torch for every later test
+        require("vllm")
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    need_vllm()
+    with engine_host(tmp_path_factory.mktemp("cache")) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def pairs(host, tmp_path_factory):
+    engines = []
+
+    @cache
+    def pair(name):
+        setup = dict(SETUPS[name])
+        folder = save_tiny_model(tmp_path_factory.mktemp(name), setup.pop("family"), tied=setup.pop("tied"))
+        engines.append(Engine(host, folder, make_policy(**setup), shares_gpu=True))
+        return Pair(folder, engines[-1], make_trainer(folder, lora=setup.get("lora", {})))
+
+    yield pair
+    for engine in engines:
+        engine.close()
+
+
+def ids_of(groups):
+    return [[reply.ids for reply in group] for group in groups]
+
+
+@pytest.mark.parametrize("name", ["plain", "lora"])
+def test_a_veteran_gives_the_bits_of_a_new_engine(pairs, name):
+    pair = pairs(name)
+    first, weights = pair.engine.generate(REQUESTS, SamplingConfig(), STOP_IDS), snapshot(pair.trainer)
+    for _ in range(3):
+        pair.update()
+        assert pair.engine.generate(REQUESTS, SamplingConfig(), STOP_IDS) != first
+    pair.engine.load_weights(weights)
+    pair.engine.generate([Request(REQUESTS[0].prompt_ids[:40], range(3), 9)], SamplingConfig(), ())
+    assert pair.engine.generate(REQUESTS, SamplingConfig(), STOP_IDS) == first
+    assert pair.engine.describe().items() >= {"deterministic": "True", "vllm": "0.35.0"}.items()
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_sampler_and_trainer_agree_after_large_updates(pairs, name):
+    pair = pairs(name)
+    for sampling in (
+        SamplingConfig(),
+        SamplingConfig(temperature=0.7),
+        SamplingConfig(top_k=8),
+        SamplingConfig(top_p=0.7, top_k=30),
+        None,
+    ):
+        pair.engine.sleep()
+        pair.engine.wake(with_cache=False)
+        pair.update()
+        pair.engine.wake(with_cache=True)
+        assert pair.mismatch(sampling) <= 1.001
+
+
+def test_they_disagree_if_an_update_keeps_the_prefix_cache(pairs):
+    pair = pairs("parallel")
+    pair.update()
+    assert pair.mismatch(SamplingConfig()) <= 1.001
+    pair.update(keep_cache=True)
+    assert pair.mismatch(SamplingConfig()) > 1.01
+    assert pair.engine.describe()["deterministic"] == "False"
+
+
+def test_greedy_replies_equal_those_of_the_transformers_generator(pairs):
+    pair = pairs("plain")
+    pair.update()
+    reference = TransformersGenerator(pair.folder, make_policy(SETUPS["plain"]["generation"]), threads=1)
+    reference.load_weights(pair.trainer.weights())
+    assert ids_of(pair.engine.generate(REQUESTS, None, STOP_IDS)) == ids_of(
+        reference.generate(REQUESTS, None, STOP_IDS)
+    )
+
+
+def test_a_reply_depends_on_every_bit_of_its_own_seed_and_on_no_other(pairs):
+    engine, seeds = pairs("lora").engine, [0, *(1 << bit for bit in range(63))]
+    replies = ids_of(engine.generate([Request([1], seeds, 5)], SamplingConfig(temperature=2), ()))[0]
+    assert len({tuple(ids) for ids in replies}) == 64
+    assert (
+        ids_of(engine.generate([Request([1], seeds[:-4:-1], 5)], SamplingConfig(temperature=2), ()))[0]
+        == replies[:-4:-1]
+    )
+
+
+def test_frequencies_follow_the_models_distribution(pairs):
+    pair, draws = pairs("plain"), 1000
+    model = AutoModelForCausalLM.from_pretrained(pair.folder)
+    pair.engine.load_weights({name: weight.detach() for name, weight in model.named_parameters()})
+    replies = pair.engine.generate([Request([1, 40, 50], range(draws), 1)], SamplingConfig(temperature=0.5), ())[0]
+    counts = torch.tensor([reply.ids[0] for reply in replies]).bincount(minlength=VOCAB_SIZE)
+    expected = (model(torch.tensor([[1, 40, 50]])).logits[0, -1] / 0.5).softmax(-1) * draws
+    assert ((counts - expected).abs() < 4.5 * (expected + 1).sqrt()).all()
+
+
+def test_only_the_recipes_stop_ids_and_strings_end_a_reply(pairs):
+    replies = pairs("plain").engine.generate(
+        [Request([1, 2, 50], range(200), 16)], SamplingConfig(temperature=2), STOP_IDS
+    )[0]
+    by_string = set(tiny_tokenizer().convert_tokens_to_ids(list(STOP_STRINGS)))
+    for reply in replies:
+        assert not (STOP_IDS | by_string) & set(reply.ids[:-1])
+        assert len(reply.logprobs) == len(reply.ids) <= 16
+        assert reply.finish_reason == ("stop" if reply.ids[-1] in STOP_IDS | by_string else "length")
+        assert reply.finish_reason == "stop" or len(reply.ids) == 16
+    last = {reply.ids[-1] for reply in replies}
+    assert last & STOP_IDS and last & by_string
+    assert any(EOS in reply.ids[:-1] for reply in replies)
+
+
+@pytest.mark.parametrize(("name", "left_out"), [("parallel", "k_proj"), ("lora", "lora_B")])
+def test_incomplete_weights_are_refused_and_the_next_update_mends_that(pairs, name, left_out):
+    pair = pairs(name)
+    with pytest.raises(RunFailed, match=left_out):
+        pair.engine.load_weights({key: value for key, value in snapshot(pair.trainer).items() if left_out not in key})
+    pair.update()
+    assert pair.mismatch(SamplingConfig()) <= 1.001
+
+
+def test_every_parameter_of_the_engine_itself_must_be_covered(pairs):
+    weights = snapshot(pairs("parallel").trainer)
+    del weights["lm_head.weight"]
+    with pytest.raises(RunFailed, match=r"do not cover.*lm_head"):
+        pairs("parallel").engine.load_weights(weights, unchecked=True)
+
+
+@pytest.mark.parametrize("sampling", [None, SamplingConfig()])
+def test_non_finite_logits_fail_the_run(pairs, sampling):
+    pair = pairs("plain")
+    weights = snapshot(pair.trainer)
+    weights["model.embed_tokens.weight"][-1] = math.nan
+    pair.engine.load_weights(weights)
+    with pytest.raises(RunFailed, match="not finite"):
+        pair.engine.generate(REQUESTS[-1:], sampling, STOP_IDS)
+
+
+def family_of(engine):
+    process = psutil.Process(engine.pid)
+    return [process, *process.children(recursive=True)]
+
+
+@pytest.mark.parametrize("name", ["plain", "parallel"])
+def test_it_listens_on_loopback_only(pairs, name):
+    sockets = [found for process in family_of(pairs(name).engine) for found in process.net_connections()]
+    assert {found.laddr.ip for found in sockets} <= {"127.0.0.1", "::1"}
+
+
+def test_the_ranks_end_when_their_generator_is_killed(pairs):
+    generator, *ranks = family_of(pairs("parallel").engine)
+    assert len(ranks) >= 2
+    generator.send_signal(signal.SIGKILL)
+
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(is_alive, ranks)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    pairs.cache_clear()
+
+
+def test_an_unknown_argument_is_refused_before_an_engine_starts(host, tiny_model):
+    with pytest.raises(BadInput, match="Did you mean block_size"):
+        Engine(host, tiny_model, make_policy({"vllm_kwargs": {"blok_size": 32}}))
+
+
+def test_the_plugin_does_nothing_unless_asked():
+    program = (
+        "import sys; from importlib.metadata import entry_points;"
+        "assert entry_points(group='vllm.platform_plugins')['stepwell_cpu'].load()() is None;"
+        "assert not {'torch', 'vllm', 'pydantic', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program], env={k: v for k, v in os.environ.items() if k != SWITCH}, check=True
+    )
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt2"])
+def test_weights_take_the_names_that_they_were_published_with(tmp_path, family):
+    folder = save_tiny_model(tmp_path, family)
+    converter = Converter(folder, make_policy(), torch.device("cpu"), torch.float32)
+    buckets = list(converter.buckets(make_trainer(folder).weights()))
+    assert len(buckets) > 2
+    assert_identical({k: v for bucket in buckets for k, v in bucket.items()}, load_file(folder / "model.safetensors"))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt2"])
+def test_adapters_are_merged_as_in_an_export(tmp_path, family):
+    folder = save_tiny_model(tmp_path / "start", family)
+    trainer = make_trainer(folder, lora=LORA)
+    train_steps(trainer, range(2))
+    trainer.export(tmp_path / "merged")
+    buckets = Converter(folder, make_policy(lora=LORA), torch.device("cpu"), torch.float32).buckets(trainer.weights())
+    merged = {name: weight for bucket in buckets for name, weight in bucket.items()}
+    torch.testing.assert_close(merged, load_file(tmp_path / "merged" / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "remedy"),
+    [
+        ("llama", {"generation": {"vllm_kwargs": {"dtype": "half"}}}, "Use policy.precision"),
+        ("llama", {"generation": {"vllm_kwargs": {"quantization": "fp8"}}}, "updates in place"),
+        ("llama", {"generation": {"vllm_cfg": {"tensor_parallel_size": 3}}}, "any of 1, 2, 4"),
+        ("llama", {"generation": {"temperature": 0.001}}, "from 0.01 to 2"),
+        ("llama", {"max_total_sequence_length": 4096}, "length=2048"),
+        ("mixtral", {}, "backend=transformers"),
+    ],
+)
+def test_the_check_names_the_remedy(tmp_path, monkeypatch, family, changes, remedy):
+    need_vllm()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(BadInput, match=remedy):
+        check_vllm(save_tiny_model(tmp_path, family), make_policy(**changes))
+
+
+def test_the_check_names_the_missing_extra(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(BadInput, match="`vllm` extra"):
+        check_vllm(tiny_model, make_policy())
+
+
+@pytest.fixture
+def gpu_pair(tmp_path, request):
+    need_vllm()
+    lora, ranks = request.param
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} CUDA devices")
+    # The attention kernels have no smaller heads.
+    folder = save_tiny_model(tmp_path / "model", "qwen3", head_dim=64)
+    settings = {"vllm_cfg": {"tensor_parallel_size": ranks, "gpu_memory_utilization": 0.3}}
+    with (
+        engine_host(tmp_path / "cache", gpu=True) as host,
+        closing(Engine(host, folder, make_policy(settings, lora=lora), shares_gpu=True)) as engine,
+    ):
+        yield Pair(folder, engine, make_trainer(folder, lora=lora, precision="auto", deterministic=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_pair", [({}, 1), (LORA, 1), ({}, 2)], ids=["plain", "lora", "parallel"], indirect=True)
+def test_in_bfloat16_the_engine_holds_the_trainers_weights_through_sleep(gpu_pair):
+    engine = gpu_pair.engine
+    for _ in range(3):
+        free, _ = torch.cuda.mem_get_info()
+        engine.sleep()
+        engine.sleep()
+        assert torch.cuda.mem_get_info()[0] > free
+        with pytest.raises(RuntimeError, match="asleep"):
+            engine.generate(REQUESTS, None, ())
+        engine.wake(with_cache=False)
+        gpu_pair.update()
+        engine.sleep()
+        engine.wake(with_cache=True)
+        assert gpu_pair.mismatch(SamplingConfig(temperature=0.7)) < 1.1
