@@ -96,7 +96,7 @@ def ours(backend, fleet):
     mover = ray.remote(Mover).options(num_cpus=0).remote(fleet._store)
 
     def clear():
-        fleet.call("store", "sweep", "")
+        fleet.stores.as_one.sweep("")
 
     batch = median_of(lambda: ray.get(mover.batch.remote(SAMPLES))[0], clear)
     report(f"stepwell, {backend}", batch, median_of(lambda: ray.get(mover.weights.remote()), clear))

@@ -16,7 +16,7 @@ from harness import NOISE_REWARD, machine, start, tiny_model, watch
 from stepwell.algorithms.advantages import grpo_advantages
 from stepwell.algorithms.packing import Shape, plan_trees
 from stepwell.algorithms.sharding import plan_shards
-from stepwell.configs.algorithm import AdvantageEstimatorConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig
 from stepwell.records.journal import Journal
 
 

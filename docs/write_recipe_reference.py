@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_origin
 
 from stepwell.configs import schema
-from stepwell.records.identity import OPERATIONAL
+from stepwell.configs.resuming import OPERATIONAL
 
 PAGE = Path(__file__).with_name("recipe-reference.md")
 INTRODUCTION = """# Recipe reference

@@ -1,4 +1,4 @@
-"""GRPO training for language models that survives any failure with the same weights.
+"""GRPO training for language models that recovers from failures with the same weights.
 
 The names in `__all__` are the public Python interface. Everything else may change.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stepwell.flows.train import train
     from stepwell.records.views import RunResult
     from stepwell.workers.actors.trainer import TrainerWorker
-    from stepwell.workers.training.objective import LossInputs
+    from stepwell.workers.training.objectives.grpo import LossInputs
     from stepwell.workers.training.sample import Sample
 
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 
 # Imported on first use: Prefect alone takes seconds.
 _LAZY = {
-    "LossInputs": "workers.training.objective",
+    "LossInputs": "workers.training.objectives.grpo",
     "Policy": "flows.policy",
     "Recipe": "configs.recipe",
     "RunResult": "records.views",

@@ -51,12 +51,12 @@ class Actor:
         self.state = "alive"
         self.beats = 0
 
-    def submit(self, method, *args):
+    def submit(self, method, /, *args, **kwargs):
         call, event = Future(), f"{self.role}.{method}"
         self.runtime.strike(event, "before")
         if self.state == "alive":
             self.runtime.running = self
-            outcome = self.host.call(method, args)
+            outcome = self.host.call(method, args, kwargs)
             self.runtime.calls.append((self.runtime.step, event, len(pickle.dumps(outcome.result)), outcome.result))
             self.runtime.strike(event, "after")
         if self.state == "alive":
@@ -116,7 +116,7 @@ class Runtime(Callback):
 
     @property
     def step(self):
-        return self.run.step if self.run else 0
+        return self.run.attempts.step if self.run else 0
 
     def count(self, event, step=None):
         return sum(name == event and step in (None, at) for at, name, *_ in self.calls)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median_low
 
-from stepwell.configs.algorithm import AdvantageEstimatorConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig
 
 EPSILON = 1e-6
 RELATIVE_TOLERANCE = 1e-9

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stepwell.algorithms.advantages import are_equal, group_members
-from stepwell.configs.algorithm import RewardScalingConfig, RewardShapingConfig
+from stepwell.configs.grpo import RewardScalingConfig, RewardShapingConfig
 
 
 def scale(reward: float | None, config: RewardScalingConfig) -> float | None:

@@ -10,7 +10,7 @@ Shards = list[list[int]]
 
 
 def even_ranges(count: int, parts: int) -> list[range]:
-    """Consecutive, the longer ones first, and none empty."""
+    """Splits `range(count)` into up to `parts` consecutive ranges, the longer ones first, and none empty."""
     size, longer = divmod(count, parts)
     edges = [part * size + min(part, longer) for part in range(min(parts, count) + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
@@ -40,15 +40,17 @@ def plan_shards(
     too_light, heaviest = (sum(costs) - 1) // count, max(loads)[0]
     while may_split and heaviest - too_light > 1:
         capacity = (too_light + heaviest) // 2
-        poured = _pour(members, prompt_lengths, reply_lengths, capacity)
-        if poured and len(poured) <= count:
-            shards, heaviest = poured + [[] for _ in range(count - len(poured))], capacity
+        filled = _fill_in_order(members, prompt_lengths, reply_lengths, capacity)
+        if filled and len(filled) <= count:
+            shards, heaviest = filled + [[] for _ in range(count - len(filled))], capacity
         else:
             too_light = capacity
     return [sorted(shard) for shard in shards]
 
 
-def _pour(members: Shards, prompt_lengths: Sequence[int], reply_lengths: Sequence[int], capacity: int) -> Shards | None:
+def _fill_in_order(
+    members: Shards, prompt_lengths: Sequence[int], reply_lengths: Sequence[int], capacity: int
+) -> Shards | None:
     """Fills one shard after another, which splits at most one group between each two."""
     shards: Shards = []
     room = 0

@@ -10,12 +10,12 @@ Tags = Mapping[str, Sequence[Any]]
 
 
 def generated_lengths(tags: Tags, reply_lengths: Sequence[int]) -> Sequence[int]:
-    """The model's own tokens. In a conversation, a reply also holds what was answered to it."""
+    """Counts the model's own tokens. In a conversation, a reply also holds the tools' and the environment's turns."""
     return tags.get("generated", reply_lengths)
 
 
 def summarise_rollouts(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, float]:
-    """Of all that was drawn, before any group is dropped or any reward shaped."""
+    """The metrics of all that was drawn, before any group is dropped or any reward shaped."""
     metrics = {
         "reward": _mean(tags["reward"]),
         **{name: _mean(scores) for name, scores in tags.items() if name.startswith("rewards/")},
@@ -51,7 +51,7 @@ def summarise_validation(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, 
 
 
 def _by_dataset(tags: Tags) -> dict[str, Tags]:
-    """Empty without a mixture."""
+    """Each dataset's own tags. Empty without a mixture."""
     places = {
         name: [i for i, each in enumerate(tags["dataset"]) if each == name] for name in set(tags["dataset"]) - {""}
     }

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from stepwell.cli.noise import library_noise_captured
 from stepwell.cli.progress import TerminalView, accuracy
@@ -25,12 +26,18 @@ def run_and_watch(
 ) -> None:
     began = time.monotonic()
     with watching(_how_to_go_on) as view:
-        result = launch(recipe, run_dir, view, fork, resuming=resuming)
+        result = launch(_train_flow, recipe, run_dir, view, fork, resuming=resuming)
     journal = Journal(result.run_dir)
     if result.model_dir:
         print(_summary(journal, time.monotonic() - began))
     else:
         print(f"Stopped at the time limit, with a checkpoint. {_how_to_go_on(journal)}")
+
+
+def _train_flow() -> Any:
+    from stepwell.flows.train import train  # imports Prefect, while its server starts
+
+    return train
 
 
 def open_stored_run(folder: str) -> Journal:

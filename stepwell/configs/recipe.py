@@ -4,9 +4,10 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from stepwell.configs.algorithm import GrpoConfig, UpdateSettings
+from stepwell.configs.algorithm import AlgorithmConfig, UpdateSettings
 from stepwell.configs.base import Section
 from stepwell.configs.env import EnvConfig
+from stepwell.configs.grpo import GrpoConfig
 from stepwell.configs.inputs import DataConfig
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.operations import (
@@ -134,8 +135,13 @@ class Recipe(Section):
         return self
 
     @property
+    def algorithm(self) -> AlgorithmConfig:
+        """The section of the algorithm that this recipe trains with."""
+        return self.grpo
+
+    @property
     def envs(self) -> dict[str, EnvConfig]:
-        """By dataset, with that dataset's rewards."""
+        """The `env` section for each dataset, with that dataset's rewards."""
         datasets = self.data.datasets
         return {
             each.name: self.env.model_copy(update={"rewards": each.rewards or self.env.rewards}) for each in datasets
@@ -168,7 +174,7 @@ class Recipe(Section):
         )
 
     def without_trainer(self) -> "Recipe":
-        """For work that starts none, and so should not be refused for what a trainer would need."""
+        """For work that starts no trainer, and so should not be refused for what one would need."""
         policy, cluster = self.policy, self.cluster.model_copy(update={"num_nodes": None})
         kept = {
             "model_name",

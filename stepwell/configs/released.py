@@ -22,14 +22,16 @@ def _without_new_defaults(value: Any, dumped: Any, prefix: str) -> Any:
         return [_without_new_defaults(item, each, prefix) for item, each in zip(value, dumped, strict=True)]
     if not isinstance(value, Section):
         return dumped
-    kept = {}
-    for name, field in type(value).model_fields.items():
+    kept, order = {}, _format_1_keys()
+    fields = type(value).model_fields
+    for name in sorted(fields, key=lambda name: order.get(prefix + name, len(order))):
         key, item = prefix + name, getattr(value, name)
-        if key in _format_1_keys() or item != field.get_default(call_default_factory=True):
+        if key in order or item != fields[name].get_default(call_default_factory=True):
             kept[name] = _without_new_defaults(item, dumped[name], f"{key}.")
     return kept
 
 
 @cache
-def _format_1_keys() -> frozenset[str]:
-    return frozenset(Path(__file__).with_name("format-1-keys.txt").read_text().split())
+def _format_1_keys() -> dict[str, int]:
+    """Each key's position, since a sweep's digest depends on their order too."""
+    return {key: i for i, key in enumerate(Path(__file__).with_name("format-1-keys.txt").read_text().split())}

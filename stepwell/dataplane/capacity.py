@@ -16,11 +16,9 @@ def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: 
     """Keys are spread by hash and failed attempts stay until their step ends, so the default is generous."""
     if recipe.data_plane.capacity_gib:
         return int(recipe.data_plane.capacity_gib * GIB)
-    grpo = recipe.grpo
-    samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
-    if grpo.use_dynamic_sampling:
-        samples = math.ceil(samples * grpo.batch_multiplier) * grpo.dynamic_sampling_max_gen_batches
-    samples += min(validation_rows, grpo.max_val_samples or validation_rows) * grpo.val_num_generations_per_prompt
+    config = recipe.algorithm
+    validation_rows = min(validation_rows, config.max_val_samples or validation_rows)
+    samples = config.max_samples_per_step + validation_rows * config.val_num_generations_per_prompt
     batches = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length * _BYTES_PER_TOKEN
     weights = _published_parameters(recipe, model_dir) * (2 if recipe.policy.precision == "bfloat16" else 4)
     # Pickled weights have no header to read. In fp32 they take at most twice their files' size.

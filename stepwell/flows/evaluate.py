@@ -20,17 +20,19 @@ from stepwell.flows.parameters import recipe_of_flow_run
 from stepwell.flows.prefect_client import UNREACHABLE, impatient
 from stepwell.flows.reporting.ending import reporting_final_state, skipped
 from stepwell.flows.run_queue import Skipped
-from stepwell.flows.session import start_fleet
+from stepwell.flows.session import ALGORITHMS, start_fleet
 from stepwell.flows.train import queued_if_deployed
 from stepwell.processes.leases import scratch_folder
 from stepwell.records import files, markdown
 from stepwell.records.journal import Journal
+from stepwell.records.plan import Plan
 from stepwell.tasks.callbacks import Callback, CallbackList
 from stepwell.tasks.phase import parent_task
-from stepwell.tasks.repair import note_recoveries
+from stepwell.tasks.recoveries import record_recoveries
+from stepwell.tasks.rollout import score_validation_rows
 from stepwell.tasks.run import Run
-from stepwell.tasks.validate import answer_validation_rows
 from stepwell.workers.cluster.ray_cluster import RayCluster
+from stepwell.workers.cluster.roles import RoleName
 
 
 class Evaluation(BaseModel, frozen=True):
@@ -45,7 +47,7 @@ class Evaluation(BaseModel, frozen=True):
     pass_k: float
     pass_k_ci: tuple[float, float]
     pass_at: dict[int, Estimate]
-    """For 1, 2, 4 and so on up to k."""
+    """pass@1, pass@2, pass@4 and so on, up to pass@k."""
     avg_length: float
     unscorable: int
 
@@ -85,11 +87,12 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
         staged.preflight()
         files.link_tree(staged.data, journal.data)
         journal.logs.mkdir()
-        roles = ["store", "generator", "scorer"]
+        roles: set[RoleName] = {"store", "generator", "scorer"}
         fleet = stack.enter_context(start_fleet(cluster, recipe, staged.inputs, journal.folder, roles))
+        algorithm = ALGORITHMS[recipe.algorithm.section]()
         callbacks.stage("Generating and scoring replies")
         try:
-            batch = _answer(Run(recipe, staged.inputs, journal, 0, fleet, callbacks))
+            batch = _answer(Run(Plan(recipe, staged.inputs, journal, 0), algorithm, fleet, callbacks))
         except Recoverable as error:
             raise RunFailed(f"gave up with recovery.max_attempts used up: {error}") from None
     evaluation = _measure(batch, recipe)
@@ -101,12 +104,12 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
 @parent_task("answer", "answer")
 def _answer(run: Run) -> KVBatchMeta:
     run.fleet.revive()
-    note_recoveries(run)
-    return answer_validation_rows(run, Version.as_loaded(run.inputs.model.revision))
+    record_recoveries(run)
+    return score_validation_rows(run, Version.as_loaded(run.inputs.model.revision))
 
 
 def _measure(batch: KVBatchMeta, recipe: Recipe) -> Evaluation:
-    k, scores = recipe.grpo.val_num_generations_per_prompt, batch.tags["accuracy"]
+    k, scores = recipe.algorithm.val_num_generations_per_prompt, batch.tags["accuracy"]
     groups = ([scores[i] for i in group if scores[i] is not None] for group in group_members(batch.tags["group"]))
     if not (scored := list(filter(None, groups))):
         firsts = dict.fromkeys(env.rewards[0].function for env in recipe.envs.values())

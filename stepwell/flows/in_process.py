@@ -68,7 +68,7 @@ def run_in_process(
                     deployment, parameters=redact(parameters), name=name, state=Pending()
                 )
             flow_run.parameters = {}  # only in our copy: `drive` takes none
-            with holding_liveness_lock(flow_run.id), _heeding_cancel(flow_run.id, api), impatient(retries=2):
+            with holding_liveness_lock(flow_run.id), _stopping_on_cancel(flow_run.id, api), impatient(retries=2):
                 run_flow(Flow(drive, name=flow.name, persist_result=False), flow_run, return_type="state")
         except UNREACHABLE as error:
             if not outcome.done():
@@ -82,7 +82,7 @@ def run_in_process(
 
 
 @contextmanager
-def _heeding_cancel(flow_run_id: UUID, api: PrefectApi) -> Iterator[None]:
+def _stopping_on_cancel(flow_run_id: UUID, api: PrefectApi) -> Iterator[None]:
     """The UI's Cancel only changes a state. For a run that no runner started, nobody else would act on it."""
     done = threading.Event()
 

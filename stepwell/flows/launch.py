@@ -1,21 +1,26 @@
 """Drives a run from this process. Bad input is refused before Prefect is imported or anything starts."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from stepwell.configs.recipe import Recipe
-from stepwell.flows.claim import Claim, claim_folder
-from stepwell.flows.reporting.mlflow_view import MlflowView
+from stepwell.flows.claim import claim_folder
 from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
-from stepwell.flows.session import open_run
+from stepwell.flows.session import catch_up_views, open_run
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
 from stepwell.tasks.callbacks import Callback, CallbackList
 
+if TYPE_CHECKING:
+    from prefect import Flow
+
 
 def launch(
+    get_flow: Callable[[], "Flow[..., Any]"],
     recipe: Recipe,
     run_dir: str | Path | None,
     callback: Callback,
@@ -23,6 +28,7 @@ def launch(
     *,
     resuming: bool = False,
 ) -> views.RunResult:
+    """`get_flow` gives the flow that Prefect records, and that Retry starts. It imports Prefect, so it comes late."""
     began, callbacks = time.monotonic(), CallbackList(callback)
     with claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim:
         if claim.is_complete():
@@ -33,14 +39,8 @@ def launch(
             callbacks.stage("Starting Prefect")
             from stepwell.flows.in_process import run_in_process
             from stepwell.flows.loop import train_to_the_end
-            from stepwell.flows.train import train
 
             name, parameters = run.journal.folder.name, {"config": recipe.public(), "run_dir": str(run.journal.folder)}
-            return run_in_process(api, train, name, parameters, lambda: train_to_the_end(run, session, began), callback)
-
-
-def catch_up_views(claim: Claim, callbacks: CallbackList) -> views.RunResult:
-    """All that is left to do for a complete run: MLflow may have been down."""
-    callbacks.opened(claim.journal, claim.num_steps)
-    with MlflowView(claim.journal, callbacks):
-        return views.result(claim.journal)
+            return run_in_process(
+                api, get_flow(), name, parameters, lambda: train_to_the_end(run, session, began), callback
+            )

@@ -12,7 +12,6 @@ from stepwell.flows.reporting.page import PageArtifacts, PageLog
 from stepwell.flows.session import TimeLimitReached
 from stepwell.flows.step import finish, step
 from stepwell.records import views
-from stepwell.records.no_signal import refuse_a_run_without_signal
 from stepwell.records.schema import Link
 from stepwell.tasks.run import Run
 
@@ -22,43 +21,43 @@ _SHUTDOWN_S = 10
 
 
 def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunResult:
-    """From wherever the journal stands, inside a flow run. Closes `session`. The time limit counts from `began`."""
+    """Trains on from the last commit, inside a flow run. Closes `session`. The time limit counts from `began`."""
     log = PageLog()
-    with PageArtifacts(run.journal, run.num_steps, log), suppress(TimeLimitReached), session:
+    with PageArtifacts(run.journal, run.plan.last_step, log), suppress(TimeLimitReached), session:
         name = flow_run.name if deployment.id else None
         link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}", name=name)
         run.journal.prefect_links.append(link)
         run.callbacks.members.append(log)
-        log.opened(run.journal, run.num_steps)
+        log.opened(run.journal, run.plan.last_step)
         run.callbacks.stage("Loading the model")
         clock = _TimeLimit(run.recipe.checkpointing.time_limit_s, began)
-        while (committed := run.journal.commits.last_number()) < run.num_steps and not clock.is_up:
-            last = min(run.num_steps, (committed // STEPS_PER_SUBFLOW + 1) * STEPS_PER_SUBFLOW)
+        while (committed := run.journal.commits.last_number()) < run.plan.last_step and not clock.is_up:
+            last = min(run.plan.last_step, (committed // STEPS_PER_SUBFLOW + 1) * STEPS_PER_SUBFLOW)
             _take_steps(run, clock, committed + 1, last)
-        run.begin_step(committed)
+        run.attempts.begin_step(committed)
         finish(run, committed)
-        if committed < run.num_steps:
+        if committed < run.plan.last_step:
             raise TimeLimitReached
-        refuse_a_run_without_signal(run.journal, run.recipe)
+        run.algorithm.check_run(run)
     return views.result(run.journal)
 
 
 def _take_steps(run: Run, clock: "_TimeLimit", first: int, last: int) -> None:
     def steps() -> None:
         for n in range(first, last + 1):
-            if n <= run.num_steps and not clock.is_up:
-                run.begin_step(n)
+            if n <= run.plan.last_step and not clock.is_up:
+                run.attempts.begin_step(n)
                 step(run, n)
                 clock.note_step(run.journal.metrics_of(n).get("timing/train/total_step_time", 0))
 
-    if run.num_steps > STEPS_PER_SUBFLOW:
+    if run.plan.last_step > STEPS_PER_SUBFLOW:
         in_subflow("steps", f"steps {first}-{last}", reporting_final_state()(steps))
     else:
         steps()
 
 
 class _TimeLimit:
-    """Up when another step, as slow as the slowest, might leave no time to save. One step is always taken."""
+    """Time is up when another step, as slow as the slowest, might leave none to save. One step is always taken."""
 
     def __init__(self, limit_s: float | None, began: float) -> None:
         self._limit_s, self._began = limit_s, began

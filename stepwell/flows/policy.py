@@ -34,7 +34,7 @@ class Policy:
             cluster = stack.enter_context(RayCluster(self.recipe.cluster))
             Staged(self.recipe, inputs, Path()).preflight()
             self._folder = home("logs").parent
-            self._fleet = stack.enter_context(start_fleet(cluster, self.recipe, inputs, self._folder, ["trainer"]))
+            self._fleet = stack.enter_context(start_fleet(cluster, self.recipe, inputs, self._folder, {"trainer"}))
             with self._explaining_losses():
                 self._fleet.revive()
             self._cleanup = stack.pop_all()
@@ -50,7 +50,7 @@ class Policy:
         return self._call(method, [((), dict(kwargs)) for kwargs in arguments])
 
     def logprobs(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """Of each reply's tokens, under the sampling settings."""
+        """The logprobs of each reply's tokens, under the sampling settings."""
         found = {i: each for part in self.call("logprobs_of_samples", _checked(samples)) for i, each in part.items()}
         return [found[i] for i in range(len(samples))]
 
@@ -79,7 +79,7 @@ class Policy:
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, Any]]) -> list[Any]:
         with self._explaining_losses():
-            return self._fleet.call_each("trainer", "call_for_script", [(method, *each) for each in arguments])
+            return self._fleet.trainers.map(lambda trainer, each: trainer.call_for_script(method, *each), arguments)
 
     @contextmanager
     def _explaining_losses(self) -> Iterator[None]:

@@ -16,14 +16,20 @@ from stepwell.flows.claim import Claim
 from stepwell.flows.reporting.mlflow_view import MlflowView, check_tracking
 from stepwell.records.exports import exported_sizes
 from stepwell.records.journal import Journal
+from stepwell.records.plan import Plan
 from stepwell.records.schema import End, Inputs
-from stepwell.records.views import write_roster
+from stepwell.records.views import RunResult, result, write_roster
+from stepwell.tasks.algorithm import Algorithm
 from stepwell.tasks.callbacks import CallbackList
+from stepwell.tasks.grpo.algorithm import Grpo
 from stepwell.tasks.run import Run
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.roles import ROLES
+from stepwell.workers.cluster.roles import ROLES, RoleName
+
+ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo}
+"""By their sections of the recipe."""
 
 _OPEN_PORTS = (
     "Mooncake's clients listen on all network interfaces, without authentication. Whoever reaches their ports can "
@@ -51,17 +57,28 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         if recipe.data_plane.backend == "mooncake":
             callbacks.warn(_OPEN_PORTS)
         callbacks.stage("Starting Ray")
-        fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, list(ROLES)))
+        algorithm = ALGORITHMS[recipe.algorithm.section]()
+        roles: set[RoleName] = {"store", "trainer", "scorer", *algorithm.roles(recipe)}
+        fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, roles))
         callbacks.members.append(views.enter_context(MlflowView(journal, callbacks)))
-        yield Run(recipe, inputs, journal, claim.num_steps, fleet, callbacks)
+        yield Run(Plan(recipe, inputs, journal, claim.num_steps), algorithm, fleet, callbacks)
 
 
-def start_fleet(cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Path, roles: list[str]) -> closing[Fleet]:
-    """Of `roles`, those that the recipe needs."""
+def catch_up_views(claim: Claim, callbacks: CallbackList) -> RunResult:
+    """All that is left to do for a complete run: MLflow may have been down."""
+    callbacks.opened(claim.journal, claim.num_steps)
+    with MlflowView(claim.journal, callbacks):
+        return result(claim.journal)
+
+
+def start_fleet(
+    cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Path, roles: set[RoleName]
+) -> closing[Fleet]:
+    """Starts the workers of `roles`, and does not wait for them."""
     cluster.connect()
     from stepwell.workers.cluster.ray_runtime import RayRuntime  # slow to import
 
-    sizes = {role: size for role in roles if (size := ROLES[role].size(recipe))}
+    sizes = {name: size for name, role in ROLES.items() if name in roles and (size := role.size(recipe))}
     setup = WorkerSetup.here(recipe, inputs, folder, is_local=cluster.is_private)
     with ExitStack() as stack:
         runtime = RayRuntime(Journal(folder).logs, recipe, sizes, is_private=cluster.is_private)
@@ -74,7 +91,7 @@ def start_fleet(cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Pat
                 check_capacity(recipe, model_dir, nodes, has_gpus=runtime.request.gpus)
             validation_rows = inputs.data["validation"].rows if "validation" in inputs.data else 0
             setup = replace(setup, store_capacity=node_capacity(recipe, model_dir, nodes, validation_rows))
-            sizes = sizes | {"store": nodes}
+            sizes = {**sizes, "store": nodes}
         fleet = Fleet(runtime, sizes, setup)
         stack.pop_all()
     return closing(fleet)
@@ -82,7 +99,7 @@ def start_fleet(cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Pat
 
 @contextmanager
 def _logging_to(file: Path) -> Iterator[None]:
-    """For a run from a runner or a program. The command line has already sent all its output there."""
+    """Logs a run that a runner or a program started. The command line has already sent all its output to `file`."""
     with closing(logging.FileHandler(file)) as handler:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         if not os.path.samestat(file.stat(), os.fstat(2)):

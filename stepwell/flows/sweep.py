@@ -32,7 +32,7 @@ _OUT_OF_TIME = "the time limit was reached"
 
 class Trial(BaseModel, frozen=True):
     settings: str
-    """The overrides that set it apart."""
+    """The overrides that set this trial apart from the others."""
     config: Recipe
 
 
@@ -41,7 +41,7 @@ class Standing(BaseModel, frozen=True):
     run_dir: Path
     accuracy: float | None = None
     reward: float | None = None
-    """The mean of the last steps."""
+    """The mean training reward of the last steps."""
     problem: str | None = None
 
 
@@ -82,7 +82,7 @@ def raise_if_any_failed(standings: list[Standing]) -> None:
 
 
 def sweep_in_flow(trials: list[Trial], folder: Path, callback: Callback) -> list[Standing]:
-    """The best first: by final accuracy, then by reward. One run's failure does not stop the others."""
+    """Returns the runs, best first: by final accuracy, then by reward. A failed run does not stop the rest."""
     group = trials[0].config.logger.mlflow.group or f"{folder.name}-{_short_hash(str(folder))}"
     began, standings = time.monotonic(), list[Standing]()
     for number, trial in enumerate(trials, 1):

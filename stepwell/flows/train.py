@@ -15,7 +15,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact, redact_overrides
 from stepwell.flows.claim import claim_folder
 from stepwell.flows.deployments import give_form
-from stepwell.flows.launch import catch_up_views, launch
+from stepwell.flows.launch import launch
 from stepwell.flows.liveness import hold_liveness_lock
 from stepwell.flows.loop import train_to_the_end
 from stepwell.flows.parameters import recipe_of_call, recipe_of_flow_run
@@ -23,7 +23,7 @@ from stepwell.flows.reporting.ending import EndedEarly, reporting_final_state, s
 from stepwell.flows.reporting.page import PageLog
 from stepwell.flows.retry import folder_of_flow_run, is_retry, refuse_lost_run, this_flow_run
 from stepwell.flows.run_queue import Skipped, wait_in_queue
-from stepwell.flows.session import open_run
+from stepwell.flows.session import catch_up_views, open_run
 from stepwell.records.views import RunResult
 from stepwell.tasks.callbacks import Callback, CallbackList
 
@@ -71,7 +71,7 @@ class StandaloneTrainFlow(TrainFlow):
 def _standalone(
     config: Recipe | dict[str, Any], run_dir: str | Path | None = None, overrides: str | None = None
 ) -> RunResult:
-    return launch(recipe_of_call(config, overrides), run_dir, Callback())
+    return launch(lambda: train, recipe_of_call(config, overrides), run_dir, Callback())
 
 
 @StandaloneTrainFlow
@@ -107,7 +107,7 @@ def train_in_flow(
 
 @contextmanager
 def queued_if_deployed() -> Iterator[None]:
-    """For a flow run that a runner or a worker started. A subflow is its parent's to schedule."""
+    """Queues a flow run that a runner or a worker started. A subflow is its parent's to schedule."""
     run = this_flow_run()
     with ExitStack() as stack:
         if run.deployment_id:

@@ -35,15 +35,16 @@ class ForkPoint:
         for key in ("revision", "backend", "precision", "deterministic", "lora", "worker_extension_cls"):
             if getattr(recipe.policy, key) != getattr(recipe_of(start).policy, key):
                 raise BadInput(f"policy.{key}: a fork replays its parent's steps, and so can't change this.")
-        if self.step and recipe.policy.lora.enabled and recipe.grpo.seed != recipe_of(start).grpo.seed:
-            raise BadInput("grpo.seed: it gave the adapters their first values, so a fork with LoRA can't change it.")
-        if self.step and recipe.grpo.async_grpo.enabled and self.step - 1 not in retained_steps(self.journal):
+        config, key = recipe.algorithm, recipe.algorithm.section
+        if self.step and recipe.policy.lora.enabled and config.seed != recipe_of(start).algorithm.seed:
+            raise BadInput(f"{key}.seed: it gave the adapters their first values, so a fork with LoRA can't change it.")
+        if self.step and config.lag and (older := max(0, self.step - config.lag)) not in retained_steps(self.journal):
             raise BadInput(
-                f"an async fork samples its first batch from step {self.step - 1}, which {self.journal.folder} can't "
-                "rebuild. Choose a later step, or set grpo.async_grpo.enabled=false."
+                f"an async fork samples its first batch from step {older}, which {self.journal.folder} can't "
+                f"rebuild. Choose a later step, or set {key}.async_grpo.enabled=false."
             )
-        if recipe.grpo.max_num_steps < self.step:
-            raise BadInput(f"grpo.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
+        if config.max_num_steps < self.step:
+            raise BadInput(f"{key}.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
 
     def parent(self, inputs: Inputs) -> Parent:
         link = self.journal.mlflow_links.last_whole()

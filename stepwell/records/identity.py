@@ -11,42 +11,11 @@ import xxhash
 
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.configs.released import stable_settings
+from stepwell.configs.resuming import DECIDE_VALIDATION, MAY_GROW, OPERATIONAL
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, Start
 
-# These only decide what fits where. They change rounding, so a run that changes them is inexact.
-ROUNDING = (
-    "policy.train_mb_tokens",
-    "policy.logprob_chunk_size",
-    "policy.cpu_offload",
-    "policy.parallel.",
-    "policy.generation.batch_size",
-    "policy.generation.replicas",
-    "policy.generation.vllm_cfg.",
-)
-# These may change on resume, by prefix. A new setting counts as affecting training until it is listed.
-OPERATIONAL = (
-    "name",
-    "checkpointing.",
-    "cluster.",
-    "data_plane.",
-    "logger.",
-    "recovery.",
-    "schedule.",
-    "grpo.val_",
-    "grpo.max_val_samples",
-    "grpo.async_grpo.max_trajectory_age_steps",
-    "grpo.stop_at_validation_",
-    "env.num_workers",
-    "env.timeout_s",
-    "env.try_rewards",
-    "policy.generation.colocated.",
-    "policy.generation.weight_sync",
-    "policy.activation_checkpointing",
-    *ROUNDING,
-)
-_MAY_GROW = ("grpo.max_num_steps", "grpo.max_num_epochs")
 _BY_CONTENT = ("policy.model_name", "data.train", "data.validation")
 _LIBRARIES = ("stepwell", "torch", "transformers", "ray", "prefect", "mlflow")
 
@@ -89,25 +58,16 @@ def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     found = {}
     for key in old | new:
         before, after = old.get(key), new.get(key)
-        grew = key in _MAY_GROW and (after is None or (before is not None and after > before))
+        grew = key in MAY_GROW and (after is None or (before is not None and after > before))
         if before != after and not grew:
             found[key] = f"was {before}, is now {after}"
     return found
 
 
 def validation_method(recipe: Recipe, inputs: Inputs) -> str:
-    deciding: tuple[str, ...] = (
-        "data.",
-        "env.",
-        "extra.",
-        "grpo.seed",
-        "policy.generation.",
-        "policy.max_total_sequence_length",
-    )
-    deciding += ("grpo.max_rollout_turns", "policy.tokenizer.")
-    settings = {key: value for key, value in _identity(recipe, inputs).items() if key.startswith(deciding)}
+    settings = {key: value for key, value in _identity(recipe, inputs).items() if key.startswith(DECIDE_VALIDATION)}
     del settings["data.train"]
-    sizes = recipe.grpo.max_val_samples, recipe.grpo.val_num_generations_per_prompt
+    sizes = recipe.algorithm.max_val_samples, recipe.algorithm.val_num_generations_per_prompt
     return xxhash.xxh3_64_hexdigest(json.dumps([settings, sizes], sort_keys=True).encode())
 
 

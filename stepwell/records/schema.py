@@ -97,9 +97,9 @@ class Seal(Record, frozen=True):
     step: int
     digest: str
     sampled_from: int
-    """The policy version that generated it."""
+    """The policy version that the batch was collected from."""
     cursor: int
-    """Prompts used, this batch's included."""
+    """The rows of data used so far, this batch's included."""
     metrics: Metrics
     shown: list[ShownSample]
 
@@ -116,7 +116,7 @@ class Commit(Record, frozen=True):
 
 
 class Validation(Record, frozen=True):
-    """Of the weights after `step` steps."""
+    """The validation of the weights after `step` steps."""
 
     step: int
     method: str

@@ -1,4 +1,4 @@
-"""How a run reports to its views: the terminal, MLflow and its Prefect page."""
+"""The callbacks through which a run reports to its views: the terminal, MLflow and its Prefect page."""
 
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
@@ -8,16 +8,16 @@ class Callback:
     """Override what you need. No method may block or raise: training waits for none of its views."""
 
     def stage(self, text: str) -> None:
-        """Something that takes a while has begun."""
+        """Names a stage that has begun and takes a while, such as loading the model."""
 
     def note(self, text: str) -> None:
-        """Something that the user will want to know afterwards too."""
+        """A message that stays in view, such as the address of the run's page."""
 
     def warn(self, text: str) -> None:
         pass
 
     def opened(self, journal: Journal, num_steps: int) -> None:
-        """The run's folder is known, and is ours."""
+        """The run's folder is known, and this driver holds its lock."""
 
     def committed(self, commit: Commit) -> None:
         pass

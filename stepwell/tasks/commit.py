@@ -1,15 +1,13 @@
-"""Ends a step: commit, report, release. Bookkeeping, so plain calls and no task runs."""
+"""Ends a step: empties the store, writes the commit and reports it. Bookkeeping, so plain calls and no task runs."""
 
 import time
 from contextlib import suppress
 from typing import Literal
 
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.dataplane.stores.shard import SweepResult
 from stepwell.errors import Recoverable
 from stepwell.records.schema import Commit
 from stepwell.tasks.run import Run
-from stepwell.tasks.warnings import warn_if_unwell
 from stepwell.workers.actors.messages import Receipt
 
 
@@ -18,15 +16,13 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
     held = {}
     # The batch is on disk, so its keys can go first. A store lost just now is the next step's to replace.
     with suppress(Recoverable):
-        held = release(run)
-    now = time.monotonic()
-    seconds = now - run.last_commit_time
+        held = clear_store(run)
+    seconds, tokens = run.timer.lap(), sum(batch.prompt_lengths) + sum(batch.reply_lengths)
     metrics = {
         **seal.metrics,
         **{f"train/{name}": value for name, value in receipt.metrics.items()},
-        **{f"timing/train/{name}": value for name, value in run.timings.items()},
-        "timing/train/total_step_time": seconds,
-        "performance/tokens_per_sec": (sum(batch.prompt_lengths) + sum(batch.reply_lengths)) / seconds,
+        **{f"timing/train/{name}": value for name, value in seconds.items()},
+        "performance/tokens_per_sec": tokens / seconds["total_step_time"],
         **{f"data_plane/{name}": value for name, value in {**run.fleet.traffic, **held}.items()},
     }
     record = Commit(
@@ -34,24 +30,23 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
         batch_digest=seal.digest,
         cursor=seal.cursor,
         fingerprint=receipt.version.fingerprint,
-        settings=run.update_settings(step),
+        settings=run.plan.update_settings(step),
         metrics=metrics,
     )
     run.journal.commits.write(step, record)
-    run.last_commit_time = now
-    run.timings.clear()
     run.fleet.traffic.clear()
-    run.update_last_step(step)
+    run.plan.update_last_step(step)
     run.callbacks.committed(record)
-    warn_if_unwell(run, record)
+    run.algorithm.check_step(run, record)
 
 
-def release(run: Run, only: Literal["", "weights"] = "") -> dict[str, float]:
+def clear_store(run: Run, only: Literal["", "weights"] = "") -> dict[str, float]:
     """Empties the store, of what failed attempts left there too, or drops only the published weights.
 
     Returns what the store held, over all nodes.
     """
-    run.published, started = None, time.perf_counter()
-    swept: list[SweepResult] = run.fleet.call_each("store", "sweep", [(only,)] * run.fleet.sizes["store"])
+    run.publisher.forget()
+    started = time.perf_counter()
+    swept = run.fleet.stores.each(lambda store: store.sweep(only))
     run.fleet.traffic.update({"sweep/keys": sum(s.keys for s in swept), "sweep/seconds": time.perf_counter() - started})
     return {name: sum(getattr(each, name) for each in swept) for name in ("outstanding_bytes", "peak_bytes")}

@@ -1,30 +1,28 @@
-"""Makes a function of a `Run` into a Prefect task that has the run's retry policy."""
+"""Makes a function of a `Run` into a Prefect task that has the run's retry policy.
+
+Prefect is imported on first use. It takes seconds, in which a run's workers are already starting.
+"""
 
 import functools
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
-from prefect.transactions import CommitMode, transaction
-
 from stepwell.errors import Recoverable, RewardRaised, WorkerLost
-from stepwell.tasks.repair import note_recoveries
+from stepwell.tasks.recoveries import record_recoveries
 from stepwell.tasks.run import Run
+from stepwell.workers.cluster.roles import RoleName
 
 P = ParamSpec("P")
 T = TypeVar("T")
 RunFunction = Callable[Concatenate[Run, P], T]
 
 last_parent_task_run: ContextVar[UUID | None] = ContextVar("last_parent_task_run", default=None)
-"""Once Prefect's server has recorded the end of this one, it has recorded them all."""
+"""The newest parent task. Once Prefect's server has recorded its end, it has recorded every task's."""
 
 
-def phase(name: str, *, workers: tuple[str, ...] = ()) -> Callable[[RunFunction[P, T]], RunFunction[P, T]]:
+def phase(name: str, *, workers: tuple[RoleName, ...] = ()) -> Callable[[RunFunction[P, T]], RunFunction[P, T]]:
     """A child task of a step. It retries by itself when the fault lay with its own `workers` alone."""
 
     def is_own_fault(run: Run, error: BaseException) -> bool:
@@ -35,14 +33,11 @@ def phase(name: str, *, workers: tuple[str, ...] = ()) -> Callable[[RunFunction[
     def decorate(function: RunFunction[P, T]) -> RunFunction[P, T]:
         @functools.wraps(function)
         def attempt(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            started = time.monotonic() - sum(run.timings.values())
-            try:
-                if run.failure and workers:
+            with run.timer.phase(name.replace("-", "_")):
+                if run.attempts.failure and workers:
                     run.fleet.revive(*workers)
-                    note_recoveries(run)
+                    record_recoveries(run)
                 return function(run, *args, **kwargs)
-            finally:  # less the time of the phases inside it, so that they add up to the step's
-                run.timings[name.replace("-", "_")] += time.monotonic() - sum(run.timings.values()) - started
 
         return _as_task(attempt, name, name, is_own_fault if workers else None)
 
@@ -55,6 +50,9 @@ def parent_task(name: str, run_name: str) -> Callable[[RunFunction[P, T]], RunFu
     def decorate(function: RunFunction[P, T]) -> RunFunction[P, T]:
         @functools.wraps(function)
         def attempt(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            from prefect.runtime import task_run
+            from prefect.transactions import CommitMode, transaction
+
             last_parent_task_run.set(UUID(task_run.id))
             # Otherwise Prefect relabels the finished phases of a failed attempt as rolled back.
             with transaction(commit_mode=CommitMode.EAGER):
@@ -69,10 +67,13 @@ def _as_task(
     function: RunFunction[P, T], name: str, run_name: str, retries_on: Callable[[Run, BaseException], bool] | None
 ) -> RunFunction[P, T]:
     def build(run: Run) -> Any:
+        from prefect import Task
+        from prefect.cache_policies import NO_CACHE
+
         def may_retry(task: Any, _: Any, state: Any) -> bool:
             error = state.data
             return isinstance(error, Recoverable) and bool(
-                retries_on and retries_on(run, error) and run.spend_attempt(error)
+                retries_on and retries_on(run, error) and run.attempts.spend(error)
             )
 
         recovery = run.recipe.recovery
@@ -90,9 +91,9 @@ def _as_task(
 
     @functools.wraps(function)
     def call(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if name not in run.tasks:
-            run.tasks[name] = build(run)
-        result: T = run.tasks[name](run, *args, **kwargs)
+        if name not in (tasks := run.attempts.prefect_tasks):
+            tasks[name] = build(run)
+        result: T = tasks[name](run, *args, **kwargs)
         return result
 
     return call

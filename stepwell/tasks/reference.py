@@ -1,4 +1,4 @@
-"""Adds the starting model's logprobs, for the KL term."""
+"""Adds the starting model's logprobs to a batch, as the column `reference_logprobs`."""
 
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.tasks.phase import phase
@@ -7,6 +7,6 @@ from stepwell.tasks.run import Run
 
 @phase("reference-logprobs", workers=("reference",))
 def reference_logprobs(run: Run, batch: KVBatchMeta) -> KVBatchMeta:
-    role = "reference" if "reference" in run.fleet.sizes else "trainer"  # which has that model under its adapters
-    extended: KVBatchMeta = run.fleet.call(role, "add_logprobs", batch, run.fresh_name("reference"))
-    return extended
+    # With LoRA there is no reference worker: the trainer has the starting model under its adapters.
+    model = run.fleet.reference if "reference" in run.fleet.sizes else run.fleet.trainer
+    return model.add_reference_logprobs(batch, run.attempts.key_prefix("reference"))

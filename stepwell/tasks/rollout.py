@@ -1,9 +1,8 @@
-"""Samples a step's replies."""
+"""Samples replies from a policy version: to a step's prompts, or to the validation rows."""
 
-import math
 from collections.abc import Sequence
 
-from stepwell.algorithms.seeds import derive_seed, mixed_rows, prompt_rows
+from stepwell.algorithms.seeds import derive_seed
 from stepwell.algorithms.sharding import even_ranges
 from stepwell.configs.policy import SamplingConfig
 from stepwell.dataplane.meta import KVBatchMeta
@@ -11,34 +10,45 @@ from stepwell.dataplane.weights import Version
 from stepwell.environments.sources import Split
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
-from stepwell.tasks.sync import hand_over
+from stepwell.tasks.score import add_rewards, join_scored
 from stepwell.workers.actors.messages import GroupRequest
+
+_VALIDATION_ROWS_PER_CALL = 256
 
 
 @phase("rollout", workers=("generator",))
-def rollout(run: Run, step: int, version: Version, first_group: int) -> KVBatchMeta:
-    """`first_group` is the number of prompts that the step has drawn already."""
-    grpo, train = run.recipe.grpo, run.inputs.data["train"]
-    cursor, count = (
-        run.journal.cursor_after(step - 1) + first_group,
-        math.ceil(grpo.num_prompts_per_step * grpo.batch_multiplier),
-    )
-    if mixture := run.recipe.data.mixture:
-        rows = mixed_rows(grpo.seed, [p.rows for p in train.parts], [each.weight for each in mixture], cursor, count)
-    else:
-        rows = prompt_rows(grpo.seed, train.rows, cursor, count)
-    samples = range(grpo.num_generations_per_prompt)
-    draws = [
-        GroupRequest(group, row, [derive_seed(grpo.seed, "rollout", step, group, sample) for sample in samples])
-        for group, row in enumerate(rows, first_group)
+def rollout(run: Run, step: int, version: Version, groups: range, group_size: int) -> KVBatchMeta:
+    """`groups` counts the step's prompts from 0. A second draw for the same step goes on from the first."""
+    seed, rows = run.recipe.algorithm.seed, run.plan.train_rows(step, groups)
+    requests = [
+        GroupRequest(group, row, [derive_seed(seed, "rollout", step, group, i) for i in range(group_size)])
+        for group, row in zip(groups, rows, strict=True)
     ]
-    hand_over(run, version)
-    return generate(run, version, "train", draws, run.recipe.policy.generation.sampling)
+    run.publisher.sync(version)
+    return _generate(run, version, "train", requests, run.recipe.policy.generation.sampling)
 
 
-def generate(
-    run: Run, version: Version, split: Split, draws: Sequence[GroupRequest], sampling: SamplingConfig | None
+def score_validation_rows(run: Run, version: Version) -> KVBatchMeta:
+    """Scored replies, with a group for each row."""
+    run.publisher.sync(version)
+    seed, count = run.recipe.algorithm.seed, run.recipe.algorithm.val_num_generations_per_prompt
+    sampling = run.recipe.policy.generation.sampling if count > 1 else None
+    # Every version gets the same seeds, so that a difference between two is not the luck of the draw.
+    requests = [
+        GroupRequest(row, row, [derive_seed(seed, "validation", row, i) for i in range(count)])
+        for row in run.plan.validation_rows()
+    ]
+    size, parts = _VALIDATION_ROWS_PER_CALL * run.fleet.generators.size, []
+    for start in range(0, len(requests), size):
+        replies = _generate(run, version, "validation", requests[start : start + size], sampling)
+        parts.append(add_rewards(run, replies, "validation"))
+    return join_scored(parts)
+
+
+def _generate(
+    run: Run, version: Version, split: Split, requests: Sequence[GroupRequest], sampling: SamplingConfig | None
 ) -> KVBatchMeta:
-    prefix, shares = run.fresh_name(split), even_ranges(len(draws), run.fleet.sizes["generator"])
-    arguments = [(version, split, draws[share.start : share.stop], sampling, prefix) for share in shares]
-    return KVBatchMeta.concat(run.fleet.call_each("generator", "generate", arguments))
+    prefix, generators = run.attempts.key_prefix(split), run.fleet.generators
+    shards = [requests[part.start : part.stop] for part in even_ranges(len(requests), generators.size)]
+    parts = generators.map(lambda generator, shard: generator.generate(version, split, shard, sampling, prefix), shards)
+    return KVBatchMeta.concat(parts)

@@ -19,13 +19,13 @@ def score(run: Run, batch: KVBatchMeta) -> KVBatchMeta:
 def add_rewards(run: Run, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
     """Scorers get whole groups, since a reward function may compare a group's replies."""
     groups = group_members(batch.tags["group"])
-    shares = even_ranges(len(groups), run.fleet.sizes["scorer"])
-    arguments = [(batch.subset(i for group in share for i in groups[group]), split) for share in shares]
-    return join_scored(run.fleet.call_each("scorer", "score", arguments))
+    parts = even_ranges(len(groups), run.fleet.scorers.size)
+    shards = [batch.subset(i for group in part for i in groups[group]) for part in parts]
+    return join_scored(run.fleet.scorers.map(lambda scorer, shard: scorer.score(shard, split), shards))
 
 
 def join_scored(parts: Sequence[KVBatchMeta]) -> KVBatchMeta:
-    """A reward may have logged a metric in only some of them."""
+    """Joins scored batches, though a reward may have logged a metric in only some of them."""
     logged = sorted({tag for part in parts for tag in part.tags if is_metric_tag(tag)})
     return KVBatchMeta.concat([p.with_tags({tag: p.tags.get(tag, [None] * len(p)) for tag in logged}) for p in parts])
 

@@ -1,22 +1,21 @@
 """One atomic update of the policy."""
 
-from collections.abc import Callable
-
 from stepwell.dataplane.meta import KVBatchMeta
-from stepwell.tasks.commit import release
+from stepwell.dataplane.weights import Version
+from stepwell.tasks.batches import collect, unsealed_steps
+from stepwell.tasks.commit import clear_store
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
 from stepwell.workers.actors.messages import Receipt
 
 
 @phase("train")
-def train(run: Run, step: int, batch: KVBatchMeta, meanwhile: Callable[[], object] | None = None) -> Receipt:
-    """The driver does `meanwhile` while the trainer works."""
-    if not meanwhile:
-        release(run, only="weights")  # now, so that their memory is free again when the next ones are published
-    arguments = step, batch, run.journal.seals[step].digest, run.update_settings(step)
-    update = run.fleet.submit("trainer", "update", [arguments] * run.fleet.sizes["trainer"])
-    if meanwhile:
-        meanwhile()
-    receipt: Receipt = run.fleet.wait(update)[0]
-    return receipt
+def train(run: Run, step: int, batch: KVBatchMeta, version: Version, *, prefetch_to: int) -> Receipt:
+    """While the trainer works, the batches up to step `prefetch_to` are collected from `version`."""
+    if not (ahead := unsealed_steps(run, step + 1, prefetch_to)):
+        clear_store(run, only="weights")  # now, so that their memory is free again when the next ones are published
+    digest, settings = run.journal.seals[step].digest, run.plan.update_settings(step)
+    update = run.fleet.trainers.submit(lambda trainer, _: trainer.update(step, batch, digest, settings))
+    for later in ahead:
+        collect(run, later, version)
+    return update.results()[0]

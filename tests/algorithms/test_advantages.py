@@ -5,7 +5,7 @@ import pytest
 
 from stepwell.algorithms.advantages import grpo_advantages
 from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal, summarise_validation
-from stepwell.configs.algorithm import AdvantageEstimatorConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig
 
 # Leave-one-out, normalise, rewards, groups, and the advantages that NeMo RL or verl compute.
 # The last case is exact arithmetic: in float32, its first advantage comes out as -3200.

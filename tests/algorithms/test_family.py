@@ -11,10 +11,10 @@ from stepwell.algorithms.losses import kl_penalty
 from stepwell.algorithms.schedules import learning_rate
 from stepwell.algorithms.seeds import mixed_rows
 from stepwell.algorithms.shaping import groups_with_spread, scale, shape
-from stepwell.configs.algorithm import AdvantageEstimatorConfig, RewardScalingConfig, RewardShapingConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig, RewardScalingConfig, RewardShapingConfig
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import SchedulerConfig
-from stepwell.workers.training.objective import LossInputs, grpo_loss
+from stepwell.workers.training.objectives.grpo import LossInputs, grpo_loss
 from tests.algorithms.test_losses import ADVANTAGES, CURRENT, LENGTHS, OLD, SAMPLER, close, mean
 
 

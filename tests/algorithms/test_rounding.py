@@ -9,7 +9,7 @@ import pytest
 from stepwell.algorithms.advantages import gdpo_advantages, grpo_advantages, whiten_by_token
 from stepwell.algorithms.shaping import groups_with_spread
 from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal
-from stepwell.configs.algorithm import AdvantageEstimatorConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig
 
 LEAVE_ONE_OUT = AdvantageEstimatorConfig(use_leave_one_out_baseline=True)
 ESTIMATORS = [

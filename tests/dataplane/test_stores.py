@@ -54,7 +54,7 @@ class Deployed:
         return self.opened[-1]
 
     def sweep(self, prefix=""):
-        return self.fleet.call_each("store", "sweep", [(prefix,)] * 2)
+        return self.fleet.stores.each(lambda store: store.sweep(prefix))
 
     def close(self):
         for store in self.opened:
@@ -194,7 +194,7 @@ def test_a_finished_call_holds_nothing_that_ray_would_have_to_release_while_it_s
     import ray
 
     call = deployed.fleet._members["store"][0].actor.submit("ping")
-    assert call.result().result == deployed.fleet.workers[0].pid
+    assert call.result().result == deployed.fleet.roster[0].pid
     wait_until(lambda: not any(isinstance(value, ray.ObjectRef) for value in list(vars(call).values())))
 
 
@@ -203,7 +203,7 @@ def test_a_killed_store_loses_its_data_at_once_and_comes_back_empty(client, depl
     if (deployed.backend, victim) == ("simple", "master"):
         pytest.skip("the simple store has no master")
     client.put({f"k{i}": [i] for i in range(9)})
-    first = psutil.Process(deployed.fleet.workers[0].pid)
+    first = psutil.Process(deployed.fleet.roster[0].pid)
     (first if victim == "store" else next(p for p in first.children(True) if p.name() == "mooncake_master")).kill()
     with pytest.raises(DataLost):
         client.get([f"k{i}" for i in range(9)])

@@ -19,6 +19,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.logging.loggers import flow_run_logger
 from prefect.states import Cancelled, Pending
 
+import stepwell
 from stepwell.errors import RewardRaised, RunFailed, StepwellError
 from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.home import home
@@ -69,7 +70,7 @@ class Runner:
 
     def from_the_terminal(self, recipe, *faults):
         with without_ray(runtime := Runtime(faults)):
-            return launch(recipe, self.project.run_dir, runtime), runtime
+            return launch(lambda: stepwell.train, recipe, self.project.run_dir, runtime), runtime
 
     @property
     def terminal_run(self):

@@ -22,7 +22,7 @@ CALLS = [
     ("scorer.score", 3, 1),
     ("generator.generate", 4, 1),
     ("scorer.score", 4, 1),
-    ("reference.add_logprobs", 4, 1),
+    ("reference.add_reference_logprobs", 4, 1),
     ("scorer.write_batch", 4, 1),
     ("scorer.show", 4, 1),
     ("trainer.update", 4, 1),

@@ -14,6 +14,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
+import stepwell
 from stepwell.errors import BadInput
 from stepwell.flows.home import tracking_server
 from stepwell.flows.launch import launch
@@ -149,7 +150,7 @@ def test_mlflow_serves_a_registered_model_from_an_environment_that_it_builds(pro
 def test_the_table_of_traces_shows_each_reply_s_step_and_reward(project, page):
     overrides = TWO, "logger.mlflow.trace_period=10", "logger.num_samples=1", "data.validation=null"
     train(recipe := project.recipe(*overrides), project.run_dir)
-    launch(recipe, project.run_dir, Runtime([]))  # logs the last step's trace again
+    launch(lambda: stepwell.train, recipe, project.run_dir, Runtime([]))  # logs the last step's trace again
     url, link = f"http://127.0.0.1:{(port := free_port())}", project.journal.mlflow_links.last()
     command = server_command("mlflow", "127.0.0.1", port)
     with Service("MLflow", command, os.environ, project.folder / "log", grace_s=0) as service:
@@ -188,7 +189,7 @@ def test_a_run_takes_its_name_from_prefect_and_a_copy_does_not(project):
     project.journal.prefect_links.append(Link(address="http://127.0.0.1", id="typed", page="/", name="lower lr"))
     shutil.copytree(project.run_dir, project.folder / "copy")
     for folder, expected in ((project.run_dir, "lower lr"), (project.folder / "copy", "copy")):
-        launch(recipe, folder, Runtime([]))
+        launch(lambda: stepwell.train, recipe, folder, Runtime([]))
         client, run_id = mlflow_of(Journal(folder))
         assert client.get_run(run_id).info.run_name == expected
 

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from mlflow import MlflowClient
 
+import stepwell
 from stepwell.errors import BadInput
 from stepwell.flows.home import home, tracking_server
 from stepwell.flows.launch import launch
@@ -31,9 +32,9 @@ from pathlib import Path
 
 from stepwell.flows.reporting.mlflow_view import MlflowView
 from stepwell.records.journal import Journal
-from stepwell.tasks.callbacks import Observer
+from stepwell.tasks.callbacks import Callback
 
-with MlflowView(Journal(Path(sys.argv[1])), Observer()):
+with MlflowView(Journal(Path(sys.argv[1])), Callback()):
     sys.stdin.read()
 """
 
@@ -213,7 +214,7 @@ def test_a_server_that_goes_down_only_warns_and_is_caught_up(project, server, mo
     assert server.url.partition("://")[2] in notes and "hunter2" not in first + last + notes + str(project.status())
 
     for _ in range(2):
-        launch(recipe, project.run_dir, Runtime([]))
+        launch(lambda: stepwell.train, recipe, project.run_dir, Runtime([]))
     client, run_id = mlflow_of(project.journal)
     assert mlflow_steps(project.journal) == [1, 2, 3, 4]
     assert mlflow_steps(project.journal, "validation/accuracy") == [0, 2, 4]

@@ -26,7 +26,7 @@ class WorkerSetup:
     colocated: bool = False
     """Models share GPUs. Each then holds its GPU only during a call, and the driver makes one call at a time."""
     store_capacity: int = 0
-    """In bytes, on each node."""
+    """The size of the store on each node, in bytes."""
     rank: int = 0
     neighbours: int = 1
     """Workers on its node that work at the same time, itself included. They share the cores."""

@@ -86,26 +86,26 @@ class GeneratorWorker(Worker):
         self,
         version: Version,
         split: Split,
-        draws: Sequence[GroupRequest],
+        requests: Sequence[GroupRequest],
         sampling: SamplingConfig | None,
         prefix: str,
     ) -> KVBatchMeta:
-        """A group for each draw. No `sampling` means greedy."""
+        """A group for each request. No `sampling` means greedy."""
         if self._version != version:
             raise RuntimeError(f"the generator holds {self._version}, not {version}")
-        rows = self._datasets[split].take(draw.row for draw in draws)
+        rows = self._datasets[split].take(request.row for request in requests)
         texts, groups = zip(
-            *(self._begin(row, draw, split) for row, draw in zip(rows, draws, strict=True)), strict=True
+            *(self._begin(row, request, split) for row, request in zip(rows, requests, strict=True)), strict=True
         )
         with self._awake(with_cache=True):
             generate = partial(self.backend.generate, sampling=sampling, stop_ids=self._stop_ids)
             converse(groups, generate, self._prompter, self.setup.recipe)
-        prefixes = [f"{prefix}/{draw.group}" for draw in draws]
+        prefixes = [f"{prefix}/{request.group}" for request in requests]
         written = [self._columns(*each) for each in zip(rows, texts, groups, strict=True)]
         self.client.write_groups(dict(zip(prefixes, written, strict=True)))
         samples = [(group, i, each) for group, members in enumerate(groups) for i, each in enumerate(members)]
         tags: dict[str, list[object]] = {
-            "group": [draws[group].group for group, _, _ in samples],
+            "group": [requests[group].group for group, _, _ in samples],
             "dataset": [rows[group].dataset for group, _, _ in samples],
             "finish_reason": [each.finish_reason for _, _, each in samples],
         }
@@ -120,10 +120,10 @@ class GeneratorWorker(Worker):
             tags=tags,
         )
 
-    def _begin(self, row: Row, draw: GroupRequest, split: Split) -> tuple[str, list[Conversation]]:
+    def _begin(self, row: Row, request: GroupRequest, split: Split) -> tuple[str, list[Conversation]]:
         """The whole group meets the same environment, or its rewards could not be compared."""
         where = f"{self.setup.inputs.data[split].source_of(row)}, line {row.line}"
-        episodes = [Episode(self._world, row, draw.seeds[0] % 2**32, where) for _ in draw.seeds]
+        episodes = [Episode(self._world, row, request.seeds[0] % 2**32, where) for _ in request.seeds]
         if any(episode.prompt != episodes[0].prompt for episode in episodes):
             raise RunFailed(f"the environment's reset gave different prompts for {where}. Draw only from its `seed`.")
         prompt, system_prompt = episodes[0].prompt, self._system_prompts[row.dataset]
@@ -131,7 +131,7 @@ class GeneratorWorker(Worker):
         if (length := self._prompter.lengths([text], limit)[0]) >= limit:
             raise RunFailed(f"{where}: the prompt has {length} tokens. Raise policy.max_total_sequence_length.")
         (ids,) = self._prompter.encode([text])
-        return text, [Conversation(ids, seed, episode) for seed, episode in zip(draw.seeds, episodes, strict=True)]
+        return text, [Conversation(ids, seed, episode) for seed, episode in zip(request.seeds, episodes, strict=True)]
 
     def _load(self, version: Version, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._version = None  # a load that fails halfway leaves a mixture
@@ -151,7 +151,7 @@ class GeneratorWorker(Worker):
             self.backend.sleep()
 
     def _columns(self, row: Row, text: str, group: list[Conversation]) -> Columns:
-        # It has no column of its own: all groups of a batch must have the same columns, and most have no prefix.
+        # The reply's prefix has no column of its own: all groups must have the same columns, and most have no prefix.
         prefix = self._prompter.reply_prefix(group[0].episode.prompt, self._system_prompts[row.dataset])
         columns: dict[str, Sequence[object]] = {
             "row": [asdict(row) | ({"reply_prefix": prefix} if prefix else {})],

@@ -20,9 +20,8 @@ class ScorerWorker(Worker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
         self._envs = with_local_code(setup.recipe, setup.code).envs
-        graders = {
-            env.model_dump_json(): env for env in self._envs.values()
-        }  # datasets with the same rewards share one
+        # Datasets with the same rewards share a grader.
+        graders = {env.model_dump_json(): env for env in self._envs.values()}
         started = {key: Grader(env, setup.recipe.extra) for key, env in graders.items()}
         self._graders = {dataset: started[env.model_dump_json()] for dataset, env in self._envs.items()}
         self._batches = Batches(setup.run_folder)
@@ -60,19 +59,19 @@ class ScorerWorker(Worker):
 
     def show(self, batch: KVBatchMeta) -> list[ShownSample]:
         """The only text that reaches the driver."""
-        advantages = batch.tags.get("advantage", [None] * len(batch))
+        rewards, advantages = (batch.tags.get(name, [None] * len(batch)) for name in ("reward", "advantage"))
+        finish_reasons = batch.tags.get("finish_reason", ["stop"] * len(batch))
+        samples = self.client.read(batch, ["row", "turns" if "turns" in batch.columns else "completion"])
         return [
             ShownSample(
                 prompt=_cut(_last_turn(sample["row"]["prompt"])),
                 completion=_cut(_transcript(sample["turns"]) if "turns" in sample else sample["completion"]),
                 answer=None if sample["row"]["answer"] is None else _cut(str(sample["row"]["answer"])),
-                reward=batch.tags["reward"][i],
+                reward=rewards[i],
                 advantage=advantages[i],
-                finish_reason=batch.tags["finish_reason"][i],
+                finish_reason=finish_reasons[i],
             )
-            for i, sample in enumerate(
-                self.client.read(batch, ["row", "turns" if "turns" in batch.columns else "completion"])
-            )
+            for i, sample in enumerate(samples)
         ]
 
     def write_batch(self, step: int, batch: KVBatchMeta) -> str:
@@ -100,7 +99,7 @@ def put_back(client: DataPlaneClient, whole: Batch, prefix: str) -> KVBatchMeta:
 
 
 def _last_turn(prompt: str | list[dict[str, Any]]) -> str:
-    """With the question before it, if it is the start of the reply."""
+    """The prompt's last message. If that is the start of the reply, the question before it too."""
     if isinstance(prompt, str):
         return prompt
     return _transcript(prompt[-2:]) if prompt[-1]["role"] == "assistant" else str(prompt[-1]["content"])

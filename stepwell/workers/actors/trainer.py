@@ -25,17 +25,28 @@ from stepwell.workers.actors.messages import Receipt
 from stepwell.workers.models.source import check_unchanged, model_folder
 from stepwell.workers.training.broadcast import Broadcast
 from stepwell.workers.training.export_tokenizer import replace_chat_template
-from stepwell.workers.training.objective import LossInputs, TokenLoss, grpo_loss
+from stepwell.workers.training.objectives import objective_for
+from stepwell.workers.training.objectives.grpo import LossInputs, grpo_loss
 from stepwell.workers.training.process_group import DistributedRanks
 from stepwell.workers.training.protocol import Forward, TrainerBackend
-from stepwell.workers.training.sample import Sample
+from stepwell.workers.training.sample import Sample, SampleMeta
+from stepwell.workers.training.sharded_batch import ShardedBatch
 from stepwell.workers.training.tensors import fingerprint, to_raw
 from stepwell.workers.training.torch.backend import TorchTrainer
-from stepwell.workers.training.update import SampleMeta, outline_of, own_shard, reference_logprobs, update, update_shard
+from stepwell.workers.training.update import reference_logprobs, update
 
 W = TypeVar("W", bound="_ModelWorker")
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SAMPLE_FIELDS = {
+    "prompt_ids": "prompt_ids",
+    "completion_ids": "reply_ids",
+    "sampler_logprobs": "sampler_logprobs",
+    "reference_logprobs": "reference_logprobs",
+    "is_generated": "is_generated",
+}
+"""The columns that are read if a batch has them, and each one's field of `Sample`."""
 
 
 def _backend_class(policy: PolicyConfig) -> Callable[..., TrainerBackend]:
@@ -47,7 +58,7 @@ def _backend_class(policy: PolicyConfig) -> Callable[..., TrainerBackend]:
 
 
 def _on_the_gpu(method: Callable[Concatenate[W, P], T]) -> Callable[Concatenate[W, P], T]:
-    """Where models take turns, the weights are on the GPU only for the length of such a call."""
+    """Where models are colocated, the weights are on the GPU only for the length of such a call."""
 
     @functools.wraps(method)
     def call(worker: W, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -69,7 +80,7 @@ class _ModelWorker(Worker):
         super().__init__(setup)
         self.recipe, self._ranks = setup.recipe, DistributedRanks()
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
-        folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.grpo.seed, "adapters")
+        folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.algorithm.seed, "adapters")
         self.backend = _backend_class(self.recipe.policy)(
             folder, self.recipe.policy, threads=self.threads, trainable=trainable, seed=seed
         )
@@ -79,35 +90,33 @@ class _ModelWorker(Worker):
             self.backend.offload()
 
     @_on_the_gpu
-    def add_logprobs(self, batch: KVBatchMeta, attempt: str) -> KVBatchMeta:
-        """The starting model's. A group's are one value in the store, so groups stay whole and one rank writes."""
-        shard = batch.subset(own_shard(self.backend, _outline(batch), range(len(batch)), may_split=False))
-        samples = self._ranks.agree(lambda: self._read(shard, with_reference=False))
-        logprobs = reference_logprobs(self.backend, samples, self.recipe.update_settings())
+    def add_reference_logprobs(self, batch: KVBatchMeta, attempt: str) -> KVBatchMeta:
+        """A group's logprobs are one value in the store, so groups stay whole and one rank writes each."""
+        shard, stored_as = self._sharded(batch).own_shard(may_split=False), f"reference_logprobs@{attempt}"
+        logprobs = reference_logprobs(self.backend, list(shard.values()), self.recipe.update_settings())
         if self.backend.is_leader:
-            self.client.write_column(shard, f"reference_logprobs@{attempt}", logprobs)
-        return batch.with_column("reference_logprobs", f"reference_logprobs@{attempt}")
+            self.client.write_column(batch.subset(shard), stored_as, logprobs)
+        return batch.with_column("reference_logprobs", stored_as)
 
-    def _read(self, batch: KVBatchMeta, *, with_reference: bool) -> list[Sample]:
-        columns = ["prompt_ids", "completion_ids", "sampler_logprobs"] + ["reference_logprobs"] * with_reference
-        columns += ["is_generated"] * ("is_generated" in batch.columns)
-        rows = zip(self.client.read(batch, columns), batch.tags["group"], batch.tags["advantage"], strict=True)
-        return [
-            Sample(
-                group=group,
-                prompt_ids=row["prompt_ids"],
-                reply_ids=row["completion_ids"],
-                sampler_logprobs=row["sampler_logprobs"],
-                advantage=advantage,
-                reference_logprobs=row.get("reference_logprobs"),
-                is_generated=row.get("is_generated"),
-            )
-            for row, group, advantage in rows
-        ]
+    def _sharded(self, batch: KVBatchMeta) -> ShardedBatch:
+        lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
+        advantages = batch.tags.get("advantage", [None] * len(batch))
+        metas = list(map(SampleMeta, batch.tags["group"], *lengths, advantages))
+        columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
+
+        def read(shard: list[int]) -> list[Sample]:
+            rows = self.client.read(batch.subset(shard), columns)
+            fields = ({_SAMPLE_FIELDS[name]: value for name, value in row.items()} for row in rows)
+            return [
+                Sample(group=metas[i].group, advantage=metas[i].advantage, **each)
+                for i, each in zip(shard, fields, strict=True)
+            ]
+
+        return ShardedBatch(self.backend, metas, read)
 
 
 class ReferenceWorker(_ModelWorker):
-    """Always the starting model, never a checkpoint."""
+    """One rank of the reference model, which is always the starting model and never a checkpoint."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         DistributedRanks().agree(lambda: check_unchanged(setup.inputs.model) if setup.rank == 0 else None)
@@ -128,7 +137,7 @@ class TrainerWorker(_ModelWorker):
         self._is_mid_update = False
 
     def finish_starting(self) -> None:
-        """Apart from `__init__`, where a subclass may yet change the weights."""
+        """This is separate from `__init__`, where a subclass may yet change the weights."""
         self._receipt = Receipt(self._version(0))
         super().finish_starting()
 
@@ -148,13 +157,9 @@ class TrainerWorker(_ModelWorker):
         if (self._receipt.version.number, self._receipt.batch_digest) == (step, digest):
             return self._receipt
         self._expect(step - 1)
-
-        def fetch(shard: list[int]) -> list[Sample]:
-            return self._read(batch.subset(shard), with_reference=settings.loss.reference_policy_kl_penalty > 0)
-
         self._is_mid_update = True
         try:
-            metrics = update_shard(self.backend, _outline(batch), fetch, settings, self._own_loss())
+            metrics = self._train(self._sharded(batch), settings)
         except DataLost:  # which comes before any optimizer call
             self._is_mid_update = False
             raise
@@ -234,20 +239,17 @@ class TrainerWorker(_ModelWorker):
             raise RunFailed(f"{method} raised on rank {self.rank}:\n{trace}") from None
 
     def update_on_samples(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return update(self.backend, samples, self.recipe.update_settings(), self._own_loss())
+        return self._train(ShardedBatch.of(self.backend, samples), self.recipe.update_settings())
 
     def logprobs_of_samples(self, samples: Sequence[Sample]) -> dict[int, list[float]]:
-        """Of this replica's shard, by position."""
-        shard, settings = (
-            own_shard(self.backend, outline_of(samples), range(len(samples))),
-            self.recipe.update_settings(),
-        )
-        forward = Forward(settings.sampling, settings.micro_batch_tokens, settings.logprob_chunk_size)
-        logprobs = self.backend.logprobs([samples[i] for i in shard], forward)
+        """The logprobs of this replica's shard, by position."""
+        shard = ShardedBatch.of(self.backend, samples).own_shard()
+        logprobs = self.backend.logprobs(list(shard.values()), Forward.of(self.recipe.update_settings()))
         return {i: each.tolist() for i, each in zip(shard, logprobs, strict=True)} if self.backend.is_leader else {}
 
-    def _own_loss(self) -> TokenLoss | None:
-        return None if type(self).loss is TrainerWorker.loss else self.loss
+    def _train(self, batch: ShardedBatch, settings: UpdateSettings) -> dict[str, float]:
+        custom_loss = None if type(self).loss is TrainerWorker.loss else self.loss
+        return update(batch, objective_for(settings, custom_loss), settings)
 
     def _version(self, number: int) -> Version:
         return Version(number, fingerprint(self.backend.weights(), self._ranks))
@@ -255,8 +257,3 @@ class TrainerWorker(_ModelWorker):
     def _expect(self, number: int) -> None:
         if self._receipt.version.number != number:
             raise RuntimeError(f"the trainer is at version {self._receipt.version.number}, not {number}")
-
-
-def _outline(batch: KVBatchMeta) -> list[SampleMeta]:
-    lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
-    return list(map(SampleMeta, batch.tags["group"], *lengths, batch.tags["advantage"]))

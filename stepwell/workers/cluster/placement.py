@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stepwell.algorithms.sharding import even_ranges
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
+from stepwell.workers.cluster.roles import RoleName
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Request:
     per_node: tuple[int, ...]
     """The number of slots on each node."""
     gpus: bool
-    sizes: Mapping[str, int]
+    sizes: Mapping[RoleName, int]
     """The number of workers of each role."""
     span: int = 1
     """The slots of one generator."""
@@ -42,7 +43,7 @@ class Request:
             self.gpus and sum(self.per_node) < self.sizes.get("trainer", 0) + self.sizes.get("generator", 0) * self.span
         )
 
-    def slot_of(self, role: str, rank: int) -> int:
+    def slot_of(self, role: RoleName, rank: int) -> int:
         """Trainer ranks fill the slots from the front, and generators from the back: they share only if they must."""
         total = sum(self.per_node)
         if role in ("trainer", "reference"):
@@ -62,7 +63,7 @@ class Request:
         return f"{describe_nodes([slots * self.gpus for slots in self.per_node])}, for {workers}"
 
 
-def plan_request(sizes: Mapping[str, int], recipe: Recipe, node_gpus: Sequence[int]) -> Request:
+def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Sequence[int]) -> Request:
     """`node_gpus` has the number of GPUs of each node that exists. It fills in what `cluster` leaves open."""
     cluster, generation = recipe.cluster, recipe.policy.generation
     trainers, generators = sizes.get("trainer", 0), sizes.get("generator", 0)

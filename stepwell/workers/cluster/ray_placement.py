@@ -15,6 +15,7 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots
 from stepwell.workers.cluster.ray_futures import as_future
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
+from stepwell.workers.cluster.roles import RoleName
 
 # Just enough to keep workers off a node that offers no CPUs, such as a head. They use all cores, in turns.
 _CPU_BUNDLE = {"CPU": 0.01}
@@ -38,7 +39,7 @@ def run_on_node(node: str, function: Any, *args: Any) -> Future[Any]:
 
 
 class RayPlacement:
-    def __init__(self, recipe: Recipe, sizes: Mapping[str, int], *, is_private: bool) -> None:
+    def __init__(self, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool) -> None:
         self._deadline_s, self._is_private = recipe.recovery.deadlines.placement, is_private
         self.request = plan_request(sizes, recipe, self._node_gpus())
         apart = f" on separate GPUs ({recipe.why_separate_gpus})" if recipe.why_separate_gpus else ""
@@ -60,14 +61,14 @@ class RayPlacement:
             self.close()
             raise
 
-    def slot_of(self, role: str, rank: int) -> Slot:
+    def slot_of(self, role: RoleName, rank: int) -> Slot:
         return self.slots[self.request.slot_of(role, rank)]
 
-    def gpus_of(self, role: str, rank: int) -> list[str]:
+    def gpus_of(self, role: RoleName, rank: int) -> list[str]:
         first, count = self.request.slot_of(role, rank), self.request.span if role == "generator" else 1
         return [slot.gpu for slot in self.slots[first : first + count] if slot.gpu and role in _MODEL_ROLES]
 
-    def options(self, role: str, rank: int) -> dict[str, Any]:
+    def options(self, role: RoleName, rank: int) -> dict[str, Any]:
         """For an actor."""
         slot = self.slot_of(role, rank)
         if slot.gpu is None or role not in _MODEL_ROLES:

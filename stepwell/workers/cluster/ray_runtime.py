@@ -25,7 +25,7 @@ from stepwell.workers.cluster.ray_futures import as_future
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
 from stepwell.workers.cluster.ray_placement import RayPlacement, live_nodes, run_on_node
 from stepwell.workers.cluster.ray_store import RayShards
-from stepwell.workers.cluster.roles import log_name
+from stepwell.workers.cluster.roles import RoleName, log_name
 from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
 
 _BEAT_S = 0.5
@@ -70,8 +70,8 @@ class RayActor:
         actor_class = actor_class.options(num_cpus=0, max_restarts=0, **options)
         self.handle = ask_gcs(actor_class.remote, log, self._key, gpus)
 
-    def submit(self, method: str, *args: Any) -> Future[Any]:
-        return as_future(self.handle.call.remote(method, args))
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return as_future(self.handle.call.remote(method, args, kwargs))
 
     def outcome(self, call: Future[Any]) -> Outcome:
         try:
@@ -107,11 +107,11 @@ class RayActor:
 
 
 class RayRuntime:
-    def __init__(self, logs: Path, recipe: Recipe, sizes: Mapping[str, int], *, is_private: bool) -> None:
+    def __init__(self, logs: Path, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool) -> None:
         self._logs, self._placement = logs, RayPlacement(recipe, sizes, is_private=is_private)
         self.request = self._placement.request
 
-    def spawn(self, role: str, rank: int) -> RayActor:
+    def spawn(self, role: RoleName, rank: int) -> RayActor:
         node = self._placement.slot_of(role, rank).node
         return RayActor(
             self._logs / log_name(role, rank),
@@ -120,7 +120,7 @@ class RayRuntime:
             self._placement.options(role, rank),
         )
 
-    def node_of(self, role: str, rank: int) -> Node:
+    def node_of(self, role: RoleName, rank: int) -> Node:
         node = self._placement.slot_of(role, rank).node
         return Node(node, _address_of(node))
 

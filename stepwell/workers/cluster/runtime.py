@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stepwell.dataplane.stores.shard import StoreShards
 from stepwell.errors import Gone, StepwellError
+from stepwell.workers.cluster.roles import RoleName
 
 
 class Outcome(NamedTuple):
@@ -41,9 +42,10 @@ class Host:
     def __init__(self) -> None:
         self._worker: Any = None
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Outcome:
+    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Outcome:
         try:
-            result = getattr(self if method in ("load", "run", "start", "ping") else self._worker, method)(*args)
+            target = self if method in ("load", "run", "start", "ping") else self._worker
+            result = getattr(target, method)(*args, **kwargs or {})
         except (StepwellError, Gone) as error:
             return Outcome(None, error, {})
         except Exception as error:
@@ -57,7 +59,7 @@ class Host:
         pkgutil.resolve_name(name)
 
     def run(self, name: str, *args: Any) -> Any:
-        """By name, so that the driver need not import the function, and torch with it."""
+        """Runs a function by name, so that the driver need not import it, and torch with it."""
         return pkgutil.resolve_name(name)(*args)
 
     def start(self, builder: str, *args: Any) -> None:
@@ -70,12 +72,12 @@ class Host:
 
 
 class Actor(Protocol):
-    """A `Host` somewhere. It runs calls one at a time, in order."""
+    """A `Host` in some process. It runs calls one at a time, in order."""
 
-    def submit(self, method: str, *args: Any) -> Future[Any]: ...
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
 
     def outcome(self, call: Future[Any]) -> Outcome:
-        """Of a finished call."""
+        """The outcome of a call that has finished."""
 
     def heartbeat(self) -> object:
         """A value that keeps changing while the process runs, busy or not.
@@ -87,9 +89,9 @@ class Actor(Protocol):
 
 
 class Runtime(Protocol):
-    def spawn(self, role: str, rank: int) -> Actor: ...
+    def spawn(self, role: RoleName, rank: int) -> Actor: ...
 
-    def node_of(self, role: str, rank: int) -> Node: ...
+    def node_of(self, role: RoleName, rank: int) -> Node: ...
 
     def replace_lost_nodes(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Samples replies, turn by turn if something answers them. The ids that were sampled are only ever added to."""
+"""Samples replies, turn by turn where an environment or a tool responds. Sampled ids are only added to."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stepwell.algorithms.sampling import Logprobs
+from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 
 
@@ -34,6 +35,10 @@ class Forward:
     sampling: SamplingConfig
     micro_batch_tokens: int
     logprob_chunk_size: int
+
+    @classmethod
+    def of(cls, settings: UpdateSettings) -> "Forward":
+        return cls(settings.sampling, settings.micro_batch_tokens, settings.logprob_chunk_size)
 
 
 LossFunction = Callable[[Sequence[int], Logprobs], Tensor]

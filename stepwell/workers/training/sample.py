@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,14 @@ class Sample:
     """For the KL term."""
     is_generated: Sequence[bool] | None = None
     """For each reply token, whether it is the model's own and so is trained on. None means all."""
+
+
+class SampleMeta(NamedTuple):
+    """What every rank knows of every sample, without reading its tokens."""
+
+    group: int
+    prompt_length: int
+    reply_length: int
+    generated: int
+    """The number of the reply's tokens that are trained on."""
+    advantage: float | None

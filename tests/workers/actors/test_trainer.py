@@ -66,7 +66,7 @@ def test_ranks_fetch_their_own_shard_and_end_where_one_rank_does(tiny_model, tmp
 
 def reference_column(model, folder, parallel):
     worker = start(model, folder, parallel, 0.1, lora=LORA)
-    worker.add_logprobs(put_batch(worker, 1), "x")
+    worker.add_reference_logprobs(put_batch(worker, 1), "x")
     keys = [key for key in worker._store.shards[0]._numbers if key.endswith("@x")]
     return {key: np.concatenate(rows) for key, rows in zip(keys, worker.client.get(keys), strict=True)}
 

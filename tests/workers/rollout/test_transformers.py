@@ -13,9 +13,9 @@ from stepwell.workers.rollout.protocol import Request
 from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
 from stepwell.workers.rollout.transformers.fused import Fused
-from stepwell.workers.training.update import Sample, update
+from stepwell.workers.training.sample import Sample
 from tests.tiny import FAMILIES, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
-from tests.workers.training.support import make_samples, make_settings, make_trainer
+from tests.workers.training.support import make_samples, make_settings, make_trainer, update
 
 STOP_IDS = frozenset(range(2, VOCAB_SIZE, 16))
 REQUESTS = [

@@ -25,8 +25,8 @@ from stepwell.workers.rollout.vllm.check import check_vllm
 from stepwell.workers.rollout.vllm.cpu import SWITCH
 from stepwell.workers.rollout.vllm.weights import Converter
 from stepwell.workers.training.protocol import Forward
+from stepwell.workers.training.sample import Sample
 from stepwell.workers.training.torch.backend import TorchTrainer
-from stepwell.workers.training.update import Sample
 from tests.optional import require
 from tests.tiny import EOS, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
 from tests.workers.rollout.engines import Engine, engine_host

@@ -3,11 +3,15 @@
 import numpy as np
 import torch
 
-from stepwell.configs.algorithm import Loss, UpdateSettings
+from stepwell.configs.algorithm import UpdateSettings
+from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, PolicyConfig, SamplingConfig
+from stepwell.workers.training import update as updating
+from stepwell.workers.training.objectives import objective_for
 from stepwell.workers.training.protocol import Forward
+from stepwell.workers.training.sample import Sample
+from stepwell.workers.training.sharded_batch import ShardedBatch
 from stepwell.workers.training.torch.backend import TorchTrainer
-from stepwell.workers.training.update import Sample
 from tests.tiny import EOS, PAD, VOCAB_SIZE
 
 GROUPS = [(9, [1, 40, 7, 2]), (1, [5, 5, 1, 19]), (23, [3, 12, 30, 8])]
@@ -16,6 +20,10 @@ FORWARD = Forward(SamplingConfig(temperature=0.7), micro_batch_tokens=64, logpro
 ADAMW = OptimizerConfig(lr=1e-2, eps=1e-3, weight_decay=0.1)
 """With a tiny eps, Adam would ignore a gradient's scale and blow up its rounding errors."""
 LORA = {"enabled": True, "dim": 3, "alpha": 6}
+
+
+def update(backend, samples, settings):
+    return updating.update(ShardedBatch.of(backend, samples), objective_for(settings), settings)
 
 
 def make_trainer(folder, trainable=True, seed=0, **policy):
@@ -27,7 +35,7 @@ def make_settings(**changes):
     defaults = {
         "optimizer": OptimizerConfig(lr=1e-3),
         "max_grad_norm": None,
-        "loss": Loss(),
+        "loss": LossConfig(),
         "sampling": SamplingConfig(temperature=0.7),
         "global_batch_size": None,
         "micro_batch_tokens": 1024,

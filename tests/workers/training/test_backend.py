@@ -7,9 +7,8 @@ from stepwell.configs.policy import OptimizerConfig
 from stepwell.errors import BadInput
 from stepwell.workers.models import packed
 from stepwell.workers.models.compute import Compute, load_model
-from stepwell.workers.training.update import update
 from tests.tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
-from tests.workers.training.support import assert_identical, make_samples, make_settings, make_trainer, snapshot
+from tests.workers.training.support import assert_identical, make_samples, make_settings, make_trainer, snapshot, update
 
 PACKED = {"llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2"}
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepwell.errors import RunFailed
-from stepwell.workers.training.update import update
 from tests.tiny import CHAT_TEMPLATE, save_tiny_model
 from tests.workers.training.support import (
     assert_identical,
@@ -18,6 +17,7 @@ from tests.workers.training.support import (
     make_settings,
     make_trainer,
     snapshot,
+    update,
 )
 
 

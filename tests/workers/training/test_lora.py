@@ -10,7 +10,7 @@ from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import RunFailed
 from stepwell.workers.rollout.protocol import Request
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
-from stepwell.workers.training.update import Sample
+from stepwell.workers.training.sample import Sample
 from tests.tiny import save_tiny_model
 from tests.workers.training.support import (
     ADAMW,

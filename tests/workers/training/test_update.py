@@ -16,7 +16,7 @@ from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 from stepwell.errors import RunFailed
 from stepwell.workers.models import attention
-from stepwell.workers.training.update import reference_logprobs, update
+from stepwell.workers.training.update import reference_logprobs
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.training.support import (
     assert_identical,
@@ -24,6 +24,7 @@ from tests.workers.training.support import (
     make_settings,
     make_trainer,
     snapshot,
+    update,
 )
 
 # Weights stay put, and Adam's first moment is the last gradient itself.

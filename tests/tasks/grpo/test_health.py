@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from stepwell.configs.loader import load_recipe
-from stepwell.records.no_signal import NoSignal, refuse_a_run_without_signal
+from stepwell.records.no_signal import NoSignal
+from stepwell.tasks.grpo.health import refuse_a_run_without_signal
 
 LEARNT = {"train/zero_signal_groups": 0.5, "train/grad_norm": 2}
 FLAT = {"train/zero_signal_groups": 1, "train/grad_norm": 0}

@@ -3,35 +3,25 @@
 from stepwell.algorithms.advantages import clip, gdpo_advantages, group_members, grpo_advantages, whiten_by_token
 from stepwell.algorithms.shaping import groups_with_spread, scale, shape
 from stepwell.algorithms.summaries import generated_lengths
-from stepwell.configs.algorithm import AdvantageEstimatorConfig
+from stepwell.configs.grpo import AdvantageEstimatorConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
 from stepwell.tasks.score import without_metrics
-from stepwell.tasks.warnings import warn_now_and_then
-
-
-def is_short_of_groups(run: Run, drawn: KVBatchMeta) -> bool:
-    grpo = run.recipe.grpo
-    return grpo.use_dynamic_sampling and len(_informative(run.recipe, drawn)) < grpo.num_prompts_per_step
 
 
 @phase("advantages")
 def advantages(run: Run, drawn: KVBatchMeta) -> KVBatchMeta:
     recipe, grpo, batch = run.recipe, run.recipe.grpo, without_metrics(drawn)
     if grpo.use_dynamic_sampling:
-        if len(kept := _informative(recipe, drawn)) < grpo.num_prompts_per_step:
-            found = f"only {len(kept)} groups with unequal rewards within grpo.dynamic_sampling_max_gen_batches"
-            warn_now_and_then(run, "dynamic sampling", f"dynamic sampling found {found}, and trains on those.")
+        kept = groups_with_signal(recipe, drawn)
         chosen = (kept or group_members(drawn.tags["group"]))[: grpo.num_prompts_per_step]
         batch = batch.subset(i for group in chosen for i in group)
         if not kept:  # the journal still gets a batch to show
             return batch.with_tags({"advantage": [None] * len(batch)})
-    lengths, is_cut_off = (
-        generated_lengths(batch.tags, batch.reply_lengths),
-        [r == "length" for r in batch.tags["finish_reason"]],
-    )
+    lengths = generated_lengths(batch.tags, batch.reply_lengths)
+    is_cut_off = [reason == "length" for reason in batch.tags["finish_reason"]]
     longest = recipe.policy.generation.max_new_tokens * grpo.max_rollout_turns
     total = recipe.policy.max_total_sequence_length
     rewards = [
@@ -52,7 +42,8 @@ def advantages(run: Run, drawn: KVBatchMeta) -> KVBatchMeta:
     return batch.with_tags({"advantage": values})
 
 
-def _informative(recipe: Recipe, batch: KVBatchMeta) -> list[list[int]]:
+def groups_with_signal(recipe: Recipe, batch: KVBatchMeta) -> list[list[int]]:
+    """The groups whose rewards are not all equal, as positions in the batch."""
     rewards = [scale(reward, recipe.grpo.reward_scaling) for reward in batch.tags["reward"]]
     return groups_with_spread(rewards, batch.tags["group"])
 

@@ -3,34 +3,35 @@
 import time
 
 from stepwell.configs.recipe import flatten
+from stepwell.configs.resuming import ROUNDING
 from stepwell.errors import RewardRaised
-from stepwell.records.identity import ROUNDING
 from stepwell.records.schema import Conditions, Recovery
 from stepwell.records.views import write_roster
 from stepwell.tasks.run import Run
-from stepwell.workers.cluster.fleet import Loss
+from stepwell.workers.cluster.fleet import Failure
 
 
-def note_recoveries(run: Run) -> None:
-    """One record for each replaced worker, or one for a fault that took none."""
-    losses = run.fleet.take_replaced()
-    if run.failure and not losses and not isinstance(run.failure[0], RewardRaised):
-        error, noticed = run.failure
-        losses = [Loss(getattr(error, "role", "store"), str(error), noticed)]
-    for loss in losses:
-        seconds = round(time.monotonic() - loss.noticed, 3)
-        run.journal.recoveries.append(Recovery(step=run.step, role=loss.role, cause=loss.cause, seconds=seconds))
-        if not loss.is_bystander:
-            run.callbacks.warn(f"step {run.step}: recovered in {seconds:.1f} s after {loss.cause}.")
-    run.failure = None
-    write_roster(run.journal, run.fleet.workers)
+def record_recoveries(run: Run) -> None:
+    """One record for each replaced worker, or one for a fault that cost no worker."""
+    failures, step = run.fleet.take_replaced(), run.attempts.step
+    if run.attempts.failure and not failures and not isinstance(run.attempts.failure[0], RewardRaised):
+        error, noticed = run.attempts.failure
+        failures = [Failure(getattr(error, "role", "store"), str(error), noticed)]
+    for failure in failures:
+        seconds = round(time.monotonic() - failure.noticed, 3)
+        run.journal.recoveries.append(Recovery(step=step, role=failure.role, cause=failure.cause, seconds=seconds))
+        if not failure.is_bystander:
+            run.callbacks.warn(f"step {step}: recovered in {seconds:.1f} s after {failure.cause}.")
+    run.attempts.failure = None
+    write_roster(run.journal, run.fleet.roster)
 
 
-def note_conditions(run: Run) -> None:
+def record_conditions(run: Run) -> None:
     """Compares what bit-exact results depend on with what it was before."""
     settings = flatten(run.recipe.model_dump()) | {"policy.train_mb_tokens": run.recipe.policy.micro_batch_tokens}
-    facts = run.fleet.call("trainer", "describe") | {k: str(v) for k, v in settings.items() if k.startswith(ROUNDING)}
-    facts |= {f"generator {name}": value for name, value in run.fleet.call("generator", "describe").items()}
+    facts = run.fleet.trainer.describe() | {k: str(v) for k, v in settings.items() if k.startswith(ROUNDING)}
+    if run.algorithm.is_on_policy:
+        facts |= {f"generator {name}": value for name, value in run.fleet.generators.as_one.describe().items()}
     before = run.journal.conditions.last()
     known = before.facts if before else {}
     if facts == known:
@@ -38,7 +39,7 @@ def note_conditions(run: Run) -> None:
     changes = [f"{key} was {known[key]} and is {now}" for key, now in facts.items() if known.get(key, now) != now]
     if changes and run.journal.seals.last_number():
         declare_inexact(run, ", ".join(changes), facts)
-    elif "False" in (facts["deterministic"], facts["generator deterministic"]):
+    elif "False" in (facts["deterministic"], facts.get("generator deterministic")):
         declare_inexact(run, "kernels are not deterministic (policy.deterministic)", facts)
     else:
         run.journal.conditions.append(Conditions(facts=facts))
