@@ -10,7 +10,7 @@ from stepwell.configs.grpo import AdvantageEstimatorConfig
 EPSILON = 1e-6
 RELATIVE_TOLERANCE = 1e-9
 ABSOLUTE_TOLERANCE = 1e-14
-"""For sums that cancel, such as 0.1 + 0.2 - 0.3, whose own size says nothing of their terms'."""
+"""An absolute tolerance, for sums that cancel, such as 0.1 + 0.2 - 0.3, whose size says nothing of their terms'."""
 
 
 def group_members(groups: Iterable[int]) -> list[list[int]]:
@@ -22,7 +22,7 @@ def group_members(groups: Iterable[int]) -> list[list[int]]:
 
 
 def are_equal(rewards: Collection[float], size: float | None = None) -> bool:
-    """Apart from rounding, which is relative to `size`: by default that of the largest of them."""
+    """Whether they are equal apart from rounding, which is relative to `size`: by default the largest one's."""
     size = _largest(rewards) if size is None else size
     return not rewards or max(rewards) - min(rewards) <= max(RELATIVE_TOLERANCE * size, ABSOLUTE_TOLERANCE)
 
@@ -30,7 +30,7 @@ def are_equal(rewards: Collection[float], size: float | None = None) -> bool:
 def grpo_advantages(
     rewards: Sequence[float | None], groups: Sequence[int], estimator: AdvantageEstimatorConfig
 ) -> list[float | None]:
-    """Each reward against its group's. An unscorable sample (None) stays None and joins no baseline."""
+    """Compares each reward with its group's. An unscorable sample (None) stays None and joins no baseline."""
     advantages: list[float | None] = [None] * len(rewards)
     for members in group_members(groups):
         scored = {i: reward for i in members if (reward := rewards[i]) is not None}
@@ -74,7 +74,7 @@ def gdpo_advantages(
 
 
 def whiten_by_token(advantages: Sequence[float | None], lengths: Sequence[int]) -> list[float | None]:
-    """To a mean of 0 and a variance of 1 over all tokens."""
+    """Shifts and scales the advantages to a mean of 0 and a variance of 1 over all tokens."""
     scored = [(value, length) for value, length in zip(advantages, lengths, strict=True) if value is not None]
     if are_equal([value for value, _ in scored]):
         return [None if value is None else 0.0 for value in advantages]
@@ -117,7 +117,7 @@ def _mean_and_std(values: list[float], size: float) -> tuple[float, float]:
 
 
 def _without_residue(difference: float, size: float) -> float:
-    """Exactly 0 if it is 0 apart from rounding, since any other advantage counts as a signal."""
+    """Returns exactly 0 for a value that is 0 apart from rounding, since any other advantage counts as a signal."""
     return 0.0 if abs(difference) <= RELATIVE_TOLERANCE * size else difference
 
 

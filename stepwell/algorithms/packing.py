@@ -14,7 +14,7 @@ Tree = list[int]
 
 class Shape(NamedTuple):
     prompt_key: Hashable
-    """Equal only for equal prompts."""
+    """Identifies the prompt: it is equal only for equal prompts."""
     prompt_length: int
     reply_length: int
 

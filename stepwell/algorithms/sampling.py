@@ -13,9 +13,9 @@ class Logprobs(NamedTuple):
     """Per-token log-probabilities at the sampling temperature."""
 
     truncated: Tensor
-    """Under top-k and top-p, as the tokens were sampled."""
+    """Renormalised under top-k and top-p, as the tokens were sampled."""
     full: Tensor
-    """Over the whole vocabulary."""
+    """Normalised over the whole vocabulary, without top-k and top-p."""
 
 
 def sample(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig | None) -> tuple[Tensor, Tensor]:
