@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from stepwell.configs import schema
-from stepwell.configs.encodings import Decoder, open_text
+from stepwell.configs.encodings import read_lines
 from stepwell.errors import BadInput
 
 MAX_VALUES = 20_000
@@ -39,7 +39,7 @@ def read_yaml(file: Path) -> Any:
         raise BadInput(f"{file}: can't be read: {error.strerror}") from None
     if len(raw) > MAX_CHARACTERS:
         raise BadInput(f"{file}: is larger than the limit of {MAX_CHARACTERS >> 20} MiB for a recipe.")
-    lines = list(Decoder(open_text(io.BytesIO(raw)), str(file)).lines())
+    lines = list(read_lines(io.BytesIO(raw), str(file)))
     try:
         return parse_yaml("".join(lines))
     except yaml.YAMLError as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from stepwell.configs.encodings import Decoder, open_text
+from stepwell.configs.encodings import read_lines
 from stepwell.environments.readers import Records
 from stepwell.environments.readers.arrow import read_arrow, read_parquet
 from stepwell.environments.readers.json_rows import read_json
@@ -55,8 +55,8 @@ def read_file(file: Path, names: frozenset[str]) -> Records:
 def _lines(file: Path, zipped: bool) -> Iterator[str]:
     number = 0
     try:
-        with gzip.open(file) if zipped else file.open("rb") as stream, open_text(stream) as text:
-            for line in Decoder(text, str(file)).lines():
+        with gzip.open(file) if zipped else file.open("rb") as stream:
+            for line in read_lines(stream, str(file)):
                 number += 1
                 yield line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
