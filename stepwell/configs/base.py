@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
 
 
 class Section(BaseModel):
@@ -36,3 +37,8 @@ class Section(BaseModel):
         for name in names or type(self).model_fields:
             if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
                 raise ValueError(f"`{name}` has no effect unless {unless}")
+
+
+def error_text(details: ErrorDetails) -> str:
+    """pydantic's message, worded to follow the setting's name: "should be ..."."""
+    return details["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stepwell.configs import schema
+from stepwell.configs.base import error_text
 from stepwell.configs.interpolations import resolve
 from stepwell.configs.paths import anchor_paths, user_path
 from stepwell.configs.recipe import Recipe
@@ -189,7 +190,7 @@ def _is_echo(details: ErrorDetails) -> bool:
 def _describe(details: ErrorDetails) -> tuple[list[str], str]:
     path = [str(part) for part in details["loc"]]
     key, kind = ".".join(path), details["type"]
-    message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = error_text(details)
     if kind == "extra_forbidden":
         nearest = schema.nearest_key(path)
         remedy = f"Did you mean {nearest}?" if nearest else "Your own settings go under `extra:`."

@@ -1,4 +1,4 @@
-"""What answers the model between its turns: tools, an environment, or both."""
+"""Multi-turn rollouts: tools, an environment, or both respond to each of the model's replies."""
 
 import copy
 import inspect
@@ -9,10 +9,10 @@ from typing import Any
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments.cells import BadRow
+from stepwell.environments.functions import call_user, import_named
 from stepwell.environments.messages import Messages, as_messages
 from stepwell.environments.rows import Row
 from stepwell.environments.tools import Toolbox
-from stepwell.environments.user_calls import call_user, import_named
 from stepwell.errors import BadInput, RunFailed
 
 
@@ -22,14 +22,14 @@ class World:
     def __init__(self, env: EnvConfig) -> None:
         modules: dict[str, ModuleType] = {}
         self.toolbox = Toolbox([import_named(spec, "env.tools", modules) for spec in env.tools])
-        self.kind = import_named(env.environment, "env.environment", modules) if env.environment else None
+        self.kind = import_named(env.environment, "env.environment", modules, "class") if env.environment else None
         if self.kind and not all(callable(getattr(self.kind, name, None)) for name in ("reset", "step")):
             raise BadInput(f"env.environment: {env.environment} must be a class with the methods reset and step.")
         self.answers = bool(env.tools or env.environment)
 
 
 class Episode:
-    """One conversation. It has an instance of the environment to itself."""
+    """One conversation, with its own instance of the environment."""
 
     def __init__(self, world: World, row: Row, seed: int, where: str) -> None:
         self._toolbox, self._where = world.toolbox, where
@@ -38,7 +38,7 @@ class Episode:
         self.reward = 0.0
 
     def answer(self, reply: str) -> Messages:
-        """Empty when it is over. A reply that calls tools does not reach the environment."""
+        """The response to a reply, or [] once the episode is over. A tool call does not reach the environment."""
         if results := self._toolbox.answer(reply):
             return [{"role": "tool", "content": result} for result in results]
         if self._environment is None:

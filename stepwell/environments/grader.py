@@ -18,7 +18,8 @@ import psutil
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments.output import Output, OutputLimit
-from stepwell.environments.rewards import Began, Completion, Rewards, Scored, as_tags
+from stepwell.environments.reward_function import CallsStarted, SampleScore
+from stepwell.environments.rewards import Completion, Rewards, as_tags
 from stepwell.errors import BadInput, RewardRaised, StepwellError
 
 OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
@@ -37,7 +38,7 @@ class Grader:
         """As `Rewards.score`, and `timed_out`. A reply whose call timed out has None."""
         results, late = {}, set[int]()
         for name, reward in zip(self._env.reward_names, self._env.rewards, strict=True):
-            done: dict[int, Scored] = {}
+            done: dict[int, SampleScore] = {}
             self._score_with(name, reward.function, dict(enumerate(samples)), done)
             results[name] = [done[i] for i in range(len(samples))]
             late |= {i for i in done if done[i].timed_out}
@@ -72,19 +73,21 @@ class Grader:
         self._connection = Connection(ours.detach())
         self._connection.send((self._env, self._extra, sys.path))
 
-    def _score_with(self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, Scored]) -> None:
+    def _score_with(
+        self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, SampleScore]
+    ) -> None:
         while left := {i: sample for i, sample in samples.items() if i not in done}:
             hung = self._ask(name, label, left, done)
             if hung or any(done[i].timed_out for i in left):  # a cancelled coroutine may have left a thread running
                 self.close()
             if len(hung) == 1:
-                done.update({i: Scored(i, None, timed_out=True) for i in hung[0]})
+                done.update({i: SampleScore(i, None, timed_out=True) for i in hung[0]})
             else:  # one of these coroutines blocked them all: find it by running each alone
                 for call in hung:
                     self._score_with(name, label, {i: samples[i] for i in call}, done)
 
     def _ask(
-        self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, Scored]
+        self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, SampleScore]
     ) -> list[list[int]]:
         """Fills `done`. If the process falls silent, returns the calls that it was in, each as its samples."""
         if self._process.returncode is not None:
@@ -95,10 +98,10 @@ class Grader:
             self._connection.send((name, samples))
             while self._connection.poll(limit if calls else None):
                 event = self._connection.recv()
-                if isinstance(event, Began):
+                if isinstance(event, CallsStarted):
                     calls, limit = event.calls, min(event.seconds, 1e6)  # poll refuses weeks
                     self._output.reset()
-                elif isinstance(event, Scored):
+                elif isinstance(event, SampleScore):
                     done[event.position] = event
                     calls = [call for call in calls if event.position not in call]
                 elif event is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from stepwell.environments.user_calls import finished
+from stepwell.environments.functions import run_sync
 from stepwell.errors import BadInput
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -18,7 +18,7 @@ class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
         self._tools: dict[str, TypeAdapter[Any]] = {}
         self.schemas: list[dict[str, Any]] = []
-        """As chat templates take them, from each function's name, annotations and docstring."""
+        """The tools' JSON schemas for the chat template, from each function's name, annotations and docstring."""
         for function in functions:
             name = getattr(function, "__name__", type(function).__name__)
             try:
@@ -50,7 +50,7 @@ class Toolbox:
         if name not in self._tools:
             return f"Error: there is no such tool. There are: {', '.join(self._tools)}."
         try:
-            result = finished(self._tools[name].validate_python(arguments))
+            result = run_sync(self._tools[name].validate_python(arguments))
             return result if isinstance(result, str) else json.dumps(result, default=str)
         except (Exception, SystemExit) as error:
             return f"Error: {type(error).__name__}: {str(error).partition('For further information')[0].strip()}"

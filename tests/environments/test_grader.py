@@ -80,7 +80,7 @@ def test_nothing_outlives_a_killed_owner_even_in_a_hung_call(tmp_path):
     )
     script = (
         "from stepwell.environments.grader import *\nfrom stepwell.environments.rows import Row\n"
-        f"Grader(Env(rewards=['{tmp_path}/r.py:f']), {{}}).score([Completion(Row(1, 'Q', '4', {{}}), 'rows')])"
+        f"Grader(EnvConfig(rewards=['{tmp_path}/r.py:f']), {{}}).score([Completion(Row(1, 'Q', '4', {{}}), 'rows')])"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as owner:
         assert owner.stdout.readline() == b"hanging\n"

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from stepwell.configs.base import error_text
 from stepwell.configs.nemo import data, policy, tables
 from stepwell.configs.nemo.draft import Draft, Note
 from stepwell.configs.nemo.reader import read
@@ -123,7 +124,7 @@ def _problem(flat: dict[str, Any]) -> str | None:
     try:
         Recipe.model_validate(_nested(flat))
     except ValidationError as error:
-        return error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        return error_text(error.errors()[0])
     return None
 
 

@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue, PrivateAttr, model_validator
 
 from stepwell.configs.secrets import redact
 from stepwell.environments.built_in.base import BuiltIn
-from stepwell.environments.built_in.clock import off_the_clock
+from stepwell.environments.built_in.timeouts import pause_timeout
 
 _TEMPLATE = """Grade a reply to a question.
 
@@ -69,7 +69,7 @@ class Judge(BuiltIn):
 
     async def __call__(self, **sample: Any) -> float | None:
         question = _FIELD.sub(lambda match: _as_text(sample[match[1]]), self.prompt_template)
-        with off_the_clock():
+        with pause_timeout():
             await self._slots.acquire()
         try:
             response = await self._ask(question)

@@ -81,7 +81,7 @@ class _Trial:
     def __init__(self, env: EnvConfig, rewards: Rewards, prompter: Prompter, depth: Depth) -> None:
         self._env, self._prompter, self._is_quick = env, prompter, depth == "quick"
         self._tags = {f"rewards/{name}": reward for name, reward in zip(env.reward_names, env.rewards, strict=True)}
-        graders = [f"rewards/{name}" for name, function in rewards.functions.items() if function.grades_the_answer]
+        graders = [f"rewards/{name}" for name, each in rewards.functions.items() if each.signature.grades_the_answer]
         self._graders = [tag for tag in graders if self._tags[tag].weight >= 0]
         self._rows: list[list[_Attempt]] = []
         self._deadline = time.monotonic() + _PATIENCE_S
