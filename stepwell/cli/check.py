@@ -16,7 +16,7 @@ _SHOWN = 5000
 
 def check(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
-    from stepwell.environments.trial_replies import as_text  # after the recipe, whose errors should be instant
+    from stepwell.environments.cells import as_text  # after the recipe, whose errors should be instant
     from stepwell.flows.inputs import stage_inputs
     from stepwell.records.plan import last_by_epochs
     from stepwell.tasks.callbacks import Callback

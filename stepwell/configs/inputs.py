@@ -62,9 +62,7 @@ class DataConfig(RowsConfig):
             raise ValueError("data.train is not set. Add it to the recipe, or pass data.train=..")
         if self.mixture and (self.train or self.validation not in (None, "auto")):
             raise ValueError("data.mixture takes the place of data.train and data.validation: set those to null")
-        if not all(each.train for each in self.mixture) or len({each.name for each in self.mixture}) < len(
-            self.mixture
-        ):
+        if len({each.name for each in self.mixture if each.train}) < len(self.mixture):
             raise ValueError("data.mixture needs a `train` and a `name` of its own for each dataset")
         return self
 

@@ -18,7 +18,7 @@ from stepwell.configs.interpolations import resolve
 from stepwell.configs.paths import anchor_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
-from stepwell.configs.yaml_values import first_line, parse_yaml, read_yaml
+from stepwell.configs.yaml_values import Key, first_line, parse_yaml, read_yaml
 from stepwell.errors import BadInput
 
 SHIPPED = Path(__file__).parent / "recipes"
@@ -31,7 +31,7 @@ class _Layer:
 
     label: str
     folder: Path
-    keys: frozenset[tuple[str, ...]]
+    keys: frozenset[Key]
 
 
 def shipped_recipes() -> list[str]:
@@ -84,8 +84,7 @@ def _finish(
     try:
         resolved, failures = resolve(settings, label)
     except OmegaConfBaseException as error:
-        key = re.sub(r"\[(\d+)\]", r".\1", str(error.full_key))
-        resolved, failures = {}, {tuple(key.split(".")): first_line(error)}
+        resolved, failures = {}, {_split_key(str(error.full_key)): first_line(error)}
     for path, reason in failures.items():
         raise BadInput(f"{origin(path).label}: {'.'.join(path)}: {reason:.500}")
     try:
@@ -126,9 +125,9 @@ def _read_with_defaults(file: Path, chain: tuple[Path, ...]) -> Iterator[tuple[P
     yield file, values
 
 
-def _parse_override(override: str, source: str) -> tuple[tuple[str, ...], Any]:
+def _parse_override(override: str, source: str) -> tuple[Key, Any]:
     key, equals, text = override.partition("=")
-    path = tuple(re.sub(r"\[(\d+)\]", r".\1", key.strip().lstrip("+")).split("."))
+    path = _split_key(key.strip().lstrip("+"))
     if not equals or not all(path):
         raise BadInput(f"{override!r} is not an override. Write key=value, such as grpo.max_num_steps=10.")
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
@@ -140,6 +139,11 @@ def _parse_override(override: str, source: str) -> tuple[tuple[str, ...], Any]:
         raise BadInput(f"{source}: {key}: can't read the value ({first_line(error)}). Quote it.") from None
 
 
+def _split_key(key: str) -> Key:
+    """`a.b[0]` and `a.b.0` are the same key."""
+    return tuple(re.sub(r"\[(\d+)\]", r".\1", key).split("."))
+
+
 def merge(base: Any, new: Any) -> Any:
     """Maps merge; everything else replaces. A section whose lines are all commented out changes nothing."""
     if isinstance(base, dict) and isinstance(new, dict):
@@ -147,7 +151,7 @@ def merge(base: Any, new: Any) -> Any:
     return base if isinstance(base, dict) and new is None else new
 
 
-def _assign(node: Any, path: tuple[str, ...], value: Any, source: str) -> None:
+def _assign(node: Any, path: Key, value: Any, source: str) -> None:
     for depth, part in enumerate(path):
         slot: Any = part
         if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
@@ -165,7 +169,7 @@ def _assign(node: Any, path: tuple[str, ...], value: Any, source: str) -> None:
         node = node[slot]
 
 
-def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _leaves(value: Any, path: Key = ()) -> Iterator[Key]:
     if isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _leaves(item, (*path, str(key)))

@@ -48,9 +48,8 @@ class LossConfig(Section):
             raise ValueError("should have `truncated_importance_sampling_ratio` for its type to apply")
         if low is not None and high is not None and low > high:
             raise ValueError("should have `truncated_importance_sampling_ratio_min` below the ratio itself")
-        forms = [
-            key for key in ("sequence_level_importance_ratios", "use_cispo", "disable_ppo_ratio") if getattr(self, key)
-        ]
+        switches = ("sequence_level_importance_ratios", "use_cispo", "disable_ppo_ratio")
+        forms = [key for key in switches if getattr(self, key)]
         if len(forms) > 1 or (self.ratio_clip_c and (self.use_cispo or self.disable_ppo_ratio)):
             raise ValueError(f"`{forms[0]}` and `{[*forms, 'ratio_clip_c'][1]}` are different losses: choose one")
         if self.sequence_level_importance_ratios and self.token_level_loss:

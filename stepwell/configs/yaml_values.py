@@ -17,7 +17,7 @@ MAX_DEPTH = 50
 
 Key = tuple[str, ...]
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 TOO_MUCH = f"expands past the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB of text"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -53,7 +53,7 @@ def read_yaml(file: Path) -> Any:
 def parse_yaml(text: str, key: Key = ()) -> Any:
     """`key` is where in a recipe the text stands. Raises `yaml.YAMLError`."""
     _check_aliases(text)
-    documents = [node for node in yaml.compose_all(text, _LOADER) if node.tag != f"{_TAG}null"]
+    documents = [node for node in yaml.compose_all(text, LOADER) if node.tag != f"{_TAG}null"]
     if len(documents) > 1:
         raise _problem("a second document starts here, and a recipe is one", documents[1])
     return _value(documents[0], key) if documents else None
@@ -72,7 +72,7 @@ def _check_aliases(text: str) -> None:
     values = characters = 0
     sizes: dict[str | None, tuple[int, int]] = {}
     unclosed: list[tuple[str | None, int, int]] = []
-    for event in yaml.parse(text, _LOADER):
+    for event in yaml.parse(text, LOADER):
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
                 raise _problem(f"*{event.anchor} has no complete &{event.anchor} above it", event)

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 _MAX_PYTHON_TOKENS = 200_000
-"""Python's parser takes about a kilobyte for each."""
+"""Python's parser takes about a kilobyte for each token."""
 _TOKEN = re.compile(
     r"""[ub]?'(?:[^'\\]++|\\.)*+'|[ub]?"(?:[^"\\]++|\\.)*+"|array\(|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL
 )
@@ -22,7 +22,7 @@ class TypedNumber(float):
 
 
 class BadRow(Exception):
-    """Its catcher adds the file and line, which would be costly to spell out for every row."""
+    """A problem in a row. The caller adds the file and line, which would be costly to format for every row."""
 
 
 def as_text(value: Any) -> str:
@@ -55,20 +55,32 @@ def _without_numpy(cell: str) -> str:
     return "".join(tokens[1:])
 
 
+def choice_items(choices: Any) -> list[Any] | None:
+    """The choices in a list, in a map from letters or in ARC's `text`. None for any other value."""
+    if isinstance(choices, dict) and isinstance(choices.get("text"), list):
+        choices = choices["text"]
+    elif isinstance(choices, dict):
+        choices = [choices[key] for key in sorted(choices) if choices[key] is not None]
+    return list(choices) if isinstance(choices, list | tuple) else None
+
+
+def choice_text(item: Any) -> str:
+    return as_text(item.get("text", item) if isinstance(item, dict) else item)
+
+
 def lettered(choices: Any) -> str:
-    """One line for each, as "A. text". Text that holds no list is taken to be written out already."""
+    """One line for each choice, as "A. text". Text that holds no list is taken to be formatted already."""
     if isinstance(choices, str) and re.fullmatch(r"""\s*(\[\s*u?["'{\d-].*\]|\{\s*["'].*\})\s*""", choices, re.DOTALL):
         with suppress(BadRow):
             choices = parsed(choices)
-    if isinstance(choices, dict):
-        by_name = [choices[key] for key in sorted(choices) if choices[key] is not None]
-        is_lettered = all(re.fullmatch("[A-Za-z]", str(key)) for key in choices)
-        choices = choices["text"] if isinstance(choices.get("text"), list) else by_name if is_lettered else choices
-    if not isinstance(choices, list | tuple):
+    is_other_map = isinstance(choices, dict) and not (
+        isinstance(choices.get("text"), list) or all(re.fullmatch("[A-Za-z]", str(key)) for key in choices)
+    )
+    if is_other_map or (items := choice_items(choices)) is None:
         return as_text(choices)
-    if len(choices) > len(ascii_uppercase):
-        raise BadRow(f"has {len(choices)} choices, too many to letter. Leave :lettered out of the template.")
-    texts = [as_text(each.get("text", each) if isinstance(each, dict) else each) for each in choices]
+    texts = list(map(choice_text, items))
+    if len(texts) > len(ascii_uppercase):
+        raise BadRow(f"has {len(texts)} choices, too many to letter. Leave :lettered out of the template.")
     own = [re.match(rf"\(?{letter}(\)\s*|[.:]\s+)", text) for letter, text in zip(ascii_uppercase, texts, strict=False)]
     if len(texts) > 1 and all(own):
         texts = [mark.string[mark.end() :] for mark in own if mark]

@@ -1,11 +1,11 @@
 """Makes up right and wrong replies to a row, for trying the rewards out."""
 
-import json
 import re
 from collections.abc import Iterator
 from string import ascii_uppercase
 from typing import Any
 
+from stepwell.environments.cells import as_text
 from stepwell.environments.rewards import Completion
 
 # A grader may insist on one of these marks, and is none the worse for it.
@@ -38,10 +38,6 @@ def _wrong(right: str) -> list[str]:
         return [longer, _WHOLE_PART.sub(lambda number: f"{int(number[0][0]) % 9 + 1}{number[0][1:]}", right)]
     other = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
     return [other if other != right and right.startswith(('{"', '["')) else "I don't know."]
-
-
-def as_text(answer: Any) -> str:
-    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def _as_replies(truth: Any, sample: Completion) -> Iterator[str]:

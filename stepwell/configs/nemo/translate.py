@@ -93,10 +93,9 @@ def _loss(draft: Draft) -> None:
     samples = draft.get("grpo.num_prompts_per_step", 0) * draft.get("grpo.num_generations_per_prompt", 0)
     if draft.get("policy.train_global_batch_size", samples) == samples:  # with one optimizer call, the ratio is 1
         draft.take("loss_fn.force_on_policy_ratio")
-    if (age := draft.get("grpo.async_grpo.max_trajectory_age_steps", 1)) > 1 and draft.get(
-        "grpo.async_grpo.enabled", 0
-    ):
-        draft.note("grpo.async_grpo.max_trajectory_age_steps", age, "batches are always one step old")
+    key = "grpo.async_grpo.max_trajectory_age_steps"
+    if (age := draft.get(key, 1)) > 1 and draft.get("grpo.async_grpo.enabled", False):
+        draft.note(key, age, "batches are always one step old")
 
 
 def _accept(draft: Draft) -> dict[str, Any]:

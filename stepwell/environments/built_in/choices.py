@@ -11,7 +11,7 @@ from stepwell.environments.built_in.answers import final_answer
 from stepwell.environments.built_in.base import BuiltIn
 from stepwell.environments.built_in.reasoning import own_words, without_reasoning
 from stepwell.environments.built_in.text import plain
-from stepwell.environments.cells import BadRow, as_text, parsed
+from stepwell.environments.cells import BadRow, as_text, choice_items, choice_text, parsed
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
@@ -80,16 +80,11 @@ def _entries(choices: Any) -> tuple[list[str], list[str]]:
     if isinstance(choices, str) and choices.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
             choices = parsed(choices)
-    labels: list[Any] = []
-    if isinstance(choices, dict) and isinstance(choices.get("text"), list):
-        choices, labels = choices["text"], choices.get("label") or []
-    elif isinstance(choices, dict):
-        choices = [choices[key] for key in sorted(choices) if choices[key] is not None]
-    if not isinstance(choices, list | tuple):
-        return [], []
-    labels = labels or [each["label"] for each in choices if isinstance(each, dict) and "label" in each]
-    texts = [as_text(each.get("text", each) if isinstance(each, dict) else each) for each in choices]
-    return [plain(text) for text in texts[: len(ascii_uppercase)]], [str(label) for label in labels]
+    items = choice_items(choices) or []
+    is_arc = isinstance(choices, dict) and isinstance(choices.get("text"), list)
+    labels = choices.get("label") if is_arc else None
+    labels = labels or [each["label"] for each in items if isinstance(each, dict) and "label" in each]
+    return [plain(choice_text(each)) for each in items[: len(ascii_uppercase)]], [str(label) for label in labels]
 
 
 def _true_letters(answer: Any, entries: list[str], labels: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stepwell.configs.yaml_values import first_line
 from stepwell.environments.readers import Records
 from stepwell.errors import BadInput
 
@@ -48,8 +49,7 @@ def _refusing(file: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
-        raise BadInput(f"{file}: can't be read as {kind}, and may be cut short: {cause}") from None
+        raise BadInput(f"{file}: can't be read as {kind}, and may be cut short: {first_line(error)}") from None
 
 
 def _values(column: Any) -> list[Any]:

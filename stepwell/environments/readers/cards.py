@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from stepwell.configs.encodings import open_text
+from stepwell.configs.yaml_values import LOADER, first_line
 from stepwell.errors import BadInput
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
@@ -32,11 +33,11 @@ def read_card(folder: Path) -> dict[str, Config]:
             match = _FRONT_MATTER.match(text.read().lstrip("\ufeff"))
         if not (match and re.search(r"^configs:", match[1], re.MULTILINE)):
             return {}
-        listed = yaml.load(match[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))["configs"] or []
+        listed = yaml.load(match[1], LOADER)["configs"] or []
         return {str(each["config_name"]): _config(folder, each) for each in listed if isinstance(each, dict)}
     except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
         raise BadInput(
-            f"{card}: its `configs` can't be read ({str(error).partition(chr(10))[0]:.200}). "
+            f"{card}: its `configs` can't be read ({first_line(error):.200}). "
             f"Mend them, or name the files with a pattern, such as {folder}/train*."
         ) from None
 

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from stepwell.configs.secrets import redact
+from stepwell.configs.yaml_values import first_line
 from stepwell.environments.readers import Records
 from stepwell.environments.readers.arrow import read_batches
 from stepwell.environments.readers.splits import choose_split, needs_config
@@ -99,7 +100,7 @@ class HubDataset:
         try:
             yield
         except Exception as error:  # the hub client raises many unrelated types
-            cause = redact(str(error).strip().partition("\n")[0])
+            cause = redact(first_line(error))
             problem = f"{cause}\nCheck the name and the network"
             with suppress(Exception):
                 if re.match(r"Config name is missing|BuilderConfig .* not found", cause):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwell.configs.recipe import Recipe
+from stepwell.configs.yaml_values import first_line
 from stepwell.dataplane.capacity import check_capacity
 from stepwell.dataplane.stores.mooncake.library import import_mooncake
 from stepwell.environments.datasets import Dataset
@@ -83,8 +84,7 @@ def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter
     except BadInput:
         raise
     except Exception as error:  # transformers raises many unrelated types
-        cause = str(error).strip().partition("\n")[0]
-        raise BadInput(f"policy.model_name: can't load {folder}: {cause}") from None
+        raise BadInput(f"policy.model_name: can't load {folder}: {first_line(error)}") from None
     config = config.get_text_config()
     if unknown := [token for token in recipe.policy.generation.stop_token_ids if token >= config.vocab_size]:
         raise BadInput(f"policy.generation.stop_token_ids: {unknown[0]} is not among {config.vocab_size} tokens.")
