@@ -33,7 +33,7 @@ class Section(BaseModel):
         return value
 
     def refuse_changed(self, *names: str, unless: str) -> None:
-        """For settings that would have no effect. No names means all."""
+        """Refuses settings that differ from their defaults but would have no effect. No names means all fields."""
         for name in names or type(self).model_fields:
             if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
                 raise ValueError(f"`{name}` has no effect unless {unless}")

@@ -11,15 +11,15 @@ class RewardConfig(Section):
     """One reward function."""
 
     function: str = Field(min_length=1)
-    """A built-in name such as `math`, or `file.py:function`, or `package.module:function`."""
+    """The reward function: a built-in name such as `math`, `file.py:function` or `package.module:function`."""
     weight: float = 1.0
-    """Its weight in the sum."""
+    """The function's weight in the sum that makes a reply's reward."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Fixed arguments for it, such as the `pattern` of `regex`."""
+    """Fixed keyword arguments for the reward function, such as the `pattern` of `regex`."""
     on_none: Literal["unscorable", "skip"] = "unscorable"
-    """When it returns None: the reply is `unscorable`, or `skip` leaves this function out of that reply's sum."""
+    """If the function returns None: the reply is `unscorable`, or `skip` leaves the function out of the reward."""
     completion_format: Literal["auto", "messages", "text"] = "auto"
-    """How it gets replies. `messages` also turns a text prompt into messages; `auto` follows the prompt, as in TRL."""
+    """How the function gets replies: `text`, `messages` (the prompt too), or `auto`: like the prompt, as in TRL."""
 
     @model_validator(mode="before")
     @classmethod
@@ -28,18 +28,18 @@ class RewardConfig(Section):
 
 
 class EnvConfig(Section):
-    """How replies are scored, and what answers them in a conversation of several turns."""
+    """How replies are scored, and the tools and environment of multi-turn rollouts."""
 
     rewards: tuple[RewardConfig, ...] = ()
-    """A reply's reward is their weighted sum; the first measures accuracy. A mixture's datasets may have their own."""
+    """Reward functions, summed by weight; the first measures accuracy. A mixture's datasets may have their own."""
     try_rewards: bool = True
-    """Before a new run, score a few made-up replies, and refuse it if all are unscorable. `check` does so too."""
+    """Score a few synthetic replies in `check` and before a new run, and refuse the run if all are unscorable."""
     num_workers: int = Field(1, ge=1)
-    """Scorer processes. Each takes a share of the groups."""
+    """Number of scorer workers, which run the reward functions. Each takes a share of the groups."""
     timeout_s: float = Field(120, gt=0)
-    """A call of a reward function that takes longer is killed, and its replies are unscorable."""
+    """Seconds after which a call of a reward function is killed. That call's replies are unscorable."""
     environment: str | None = Field(None, min_length=1)
-    """A class with `reset` and `step` that answers each turn, as `file.py:Class` or `package.module:Class`."""
+    """A multi-turn environment: a class with `reset` and `step`, as `file.py:Class` or `package.module:Class`."""
     tools: tuple[str, ...] = ()
     """Functions that the model may call, as `file.py:function` or `package.module:function`."""
 

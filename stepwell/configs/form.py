@@ -11,7 +11,7 @@ from typing import Any
 from stepwell.configs import schema
 from stepwell.configs.recipe import Recipe
 
-USUAL = (
+FORM_KEYS = (
     "policy.model_name",
     "policy.optimizer.lr",
     "grpo.max_num_steps",
@@ -32,7 +32,7 @@ def with_form(parameters: Schema, settings: dict[str, Any]) -> Schema:
     """A flow's parameter schema, with the form in place of its recipe. `settings` are those of the deployment."""
     if "config" not in parameters["properties"]:
         return parameters
-    lines = _text_like(r"^([ \t\r]*([^\s=]+[ \t]*=[^\n]*)?(\n|$))*$", "One key=value on each line")
+    lines = _pattern_rule(r"^([ \t\r]*([^\s=]+[ \t]*=[^\n]*)?(\n|$))*$", "One key=value on each line")
     forms: dict[str, Schema] = {
         # The form offers these two as tabs. The second admits any map, so that only the definition refuses anything.
         "config": {
@@ -48,7 +48,7 @@ def with_form(parameters: Schema, settings: dict[str, Any]) -> Schema:
         if (given := parameters["properties"].get(name))
     }
     recipe = Recipe.model_json_schema()
-    rules = _rules(recipe, recipe["$defs"], in_list=False)
+    rules = _validation_rules(recipe, recipe["$defs"], in_list=False)
     # Under `allOf`, because the UI drops the keywords that it doesn't know from everywhere else before it validates.
     definitions = {"Recipe": {"allOf": [rules, *_errors_near_submit(rules)]}}
     return parameters | {"properties": properties, "definitions": definitions}
@@ -61,9 +61,9 @@ def settings_in(parameters: Schema) -> dict[str, Any]:
 
 
 def as_shown(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the usual numbers as text, or their boxes would look empty, and without `schedule`, which no run can set."""
+    """Settings for the form: its numbers as text, or their boxes look empty, and no `schedule`, which no run sets."""
     shown = copy.deepcopy({key: value for key, value in settings.items() if key != "schedule"})
-    for key in USUAL:
+    for key in FORM_KEYS:
         *sections, name = key.split(".")
         section: Any = shown
         for each in sections:
@@ -86,7 +86,7 @@ def _has(settings: Any, key: list[str]) -> bool:
 def _usual_settings() -> Schema:
     form: Schema = {"title": "Usual settings", "type": "object", "properties": {}}
     fields = dict(schema.fields())
-    for key in USUAL:
+    for key in FORM_KEYS:
         node = form
         for name in key.split("."):
             node["type"] = "object"
@@ -96,24 +96,24 @@ def _usual_settings() -> Schema:
     return form
 
 
-def _rules(node: Schema, definitions: Schema, *, in_list: bool) -> Schema:
+def _validation_rules(node: Schema, definitions: Schema, *, in_list: bool) -> Schema:
     """What `node` demands, except that a number may be text, and that only a list's items need their required keys."""
     if "$ref" in node:
-        return _rules(definitions[node["$ref"].rpartition("/")[2]], definitions, in_list=in_list)
+        return _validation_rules(definitions[node["$ref"].rpartition("/")[2]], definitions, in_list=in_list)
     if "anyOf" in node:  # X or null. As one schema, its errors say what is wrong with X.
-        rules = _rules(node["anyOf"][0], definitions, in_list=in_list)
+        rules = _validation_rules(node["anyOf"][0], definitions, in_list=in_list)
         rules["type"] = [*rules["type"], "null"]
         return rules | ({"enum": [*rules["enum"], None]} if "enum" in rules else {})
     left_out = ("$defs", "title", "description", "default", *(() if in_list else ("required",)))
     rules = {key: value for key, value in node.items() if key not in left_out}
     for key in {"items", "additionalProperties"} & rules.keys():
         if isinstance(rules[key], dict):
-            rules[key] = _rules(rules[key], definitions, in_list=True)
+            rules[key] = _validation_rules(rules[key], definitions, in_list=True)
     if "prefixItems" in rules:
-        rules["prefixItems"] = [_rules(item, definitions, in_list=True) for item in rules["prefixItems"]]
+        rules["prefixItems"] = [_validation_rules(item, definitions, in_list=True) for item in rules["prefixItems"]]
     if "properties" in rules:
         members = rules["properties"].items()
-        rules["properties"] = {name: _rules(each, definitions, in_list=in_list) for name, each in members}
+        rules["properties"] = {name: _validation_rules(each, definitions, in_list=in_list) for name, each in members}
     if kind := rules.get("type"):
         is_number = kind in ("integer", "number")
         rules["type"] = [kind, "string"] if is_number or node.get("title") == "RewardConfig" else [kind]
@@ -131,12 +131,12 @@ def _number_as_text(node: Schema) -> Schema:
     else:
         start, bound = rf"\+?{_NOT_ZERO}", f" {'of at least' if 'minimum' in node else 'above'} {lowest:g}"
     pattern = rf"^\s*{start}({_WHOLE_NUMBER if is_whole else _NUMBER})\s*$"
-    return _text_like(pattern, f"A {'whole ' if is_whole else ''}number{bound}")
+    return _pattern_rule(pattern, f"A {'whole ' if is_whole else ''}number{bound}")
 
 
 def _errors_near_submit(rules: Schema) -> Iterator[Schema]:
     """Repeats each usual number's error as one of the whole recipe, which the form shows below its last setting."""
-    for key in USUAL:
+    for key in FORM_KEYS:
         rule = rules
         for name in key.split("."):
             rule = rule["properties"][name]
@@ -146,6 +146,6 @@ def _errors_near_submit(rules: Schema) -> Iterator[Schema]:
             yield {"if": condition, "else": {"const": f"{rule['else']['const']} as {key}"}}
 
 
-def _text_like(pattern: str, in_words: str) -> Schema:
-    """A failed `pattern` would show the user its regular expression. A failed `const` reads "... was expected"."""
+def _pattern_rule(pattern: str, in_words: str) -> Schema:
+    """Uses `const` for the message, "... was expected": a failed `pattern` would show its regular expression."""
     return {"if": {"pattern": pattern}, "else": {"const": in_words}}

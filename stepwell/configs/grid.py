@@ -30,7 +30,7 @@ def expand(overrides: Sequence[str]) -> list[tuple[list[str], list[str]]]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits at the commas that are outside brackets and quotes."""
     values, depth, quote = [""], 0, None
     for character in text:
         if quote:

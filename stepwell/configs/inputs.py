@@ -14,9 +14,9 @@ class RowsConfig(Section):
     """Where rows come from, and how they become prompts."""
 
     train: str | None = Field(None, min_length=1)
-    """A file, glob or folder, a hub's `owner/name[@revision][:config[:split]]`, `reasoning-gym:TASK`, or `ages`."""
+    """Training data: a path, glob, hub `owner/name[@revision][:config[:split]]`, `reasoning-gym:TASK` or `ages`."""
     validation: str | None = Field(None, min_length=1)
-    """As `train`; `auto` takes that source's own held-out split, if it has one; null is none."""
+    """Validation data, written like `train`; `auto` is the training source's held-out split, if any; null is none."""
     split_validation_size: float | None = Field(None, gt=0)
     """Hold out this share of the training rows for validation, or from 1 up, this many."""
     prompt_key: str | None = None
@@ -24,9 +24,9 @@ class RowsConfig(Section):
     answer_key: str | None = None
     """The column with the answer; null finds it by its usual names."""
     prompt_template: str | None = None
-    """The prompt, as text in which `{prompt}` and each `{column}` are filled in; `{column:lettered}` lists choices."""
+    """A template for the prompt: `{prompt}` and each `{column}` are filled in; `{column:lettered}` lists choices."""
     continue_final_message: bool | None = None
-    """Whether the model continues a prompt's final assistant message; null tells from the rows."""
+    """Whether the model continues a prompt's final assistant message (a prefill); null infers it from the rows."""
     system_prompt: str | None = None
     """A system message for every prompt that has none of its own."""
 
@@ -43,18 +43,18 @@ class DatasetConfig(RowsConfig):
     """One dataset of a mixture. The settings that it leaves null are those of `data`."""
 
     name: str = Field(pattern=_NAME)
-    """Names its metrics."""
+    """The dataset's name, which appears in its metrics."""
     weight: float = Field(1.0, gt=0)
-    """Its share of the prompts, relative to the others' and whatever its size."""
+    """The dataset's share of the prompts, relative to the other datasets' weights and whatever its size."""
     rewards: tuple[RewardConfig, ...] = ()
-    """Its own reward functions; empty means `env.rewards`."""
+    """The dataset's own reward functions; empty means `env.rewards`."""
 
 
 class DataConfig(RowsConfig):
     """Where prompts and answers come from."""
 
     mixture: tuple[DatasetConfig, ...] = ()
-    """Several datasets, in place of `train`."""
+    """Several weighted datasets to train on, in place of `data.train`."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -68,7 +68,7 @@ class DataConfig(RowsConfig):
 
     @property
     def datasets(self) -> list[DatasetConfig]:
-        """Complete in themselves. Without a mixture there is one, whose name is empty."""
+        """Each dataset, with the shared settings filled in. Without a mixture there is one, whose name is empty."""
         shared = {key: getattr(self, key) for key in RowsConfig.model_fields}
         found = []
         for each in self.mixture or [DatasetConfig.model_construct(name="")]:

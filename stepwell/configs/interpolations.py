@@ -16,11 +16,11 @@ from stepwell.errors import BadInput
 
 MAX_REFERENCES = 5_000
 
-_ONE_AT_A_TIME = threading.Lock()
+_PATCH_LOCK = threading.Lock()
 
 
-class _PastTheLimit(BaseException):
-    """No `Exception`, which OmegaConf would wrap and `oc.select` would swallow."""
+class _LimitExceeded(BaseException):
+    """Not an `Exception`, which OmegaConf would wrap and `oc.select` would swallow."""
 
 
 class _Budget:
@@ -30,11 +30,11 @@ class _Budget:
     def spend(self, values: int, characters: int) -> None:
         self._values, self._characters = self._values + values, self._characters + characters
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise _PastTheLimit(TOO_MUCH)
+            raise _LimitExceeded(TOO_MUCH)
 
     def spend_on(self, value: Any, depth: int = 0) -> None:
         if depth > MAX_DEPTH:
-            raise _PastTheLimit(TOO_DEEP)
+            raise _LimitExceeded(TOO_DEEP)
         value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
         if isinstance(value, dict | list | tuple):
             self.spend(1, sum(len(str(name)) for name in value) if isinstance(value, dict) else 0)
@@ -77,33 +77,36 @@ def resolve(settings: dict[str, Any], label: str) -> tuple[dict[str, Any], dict[
             config = OmegaConf.create(settings)
         except RecursionError:
             raise BadInput(f"{label}: a ${{...}} {TOO_DEEP}.") from None
-        with _metered(budget):
+        with _enforce_budget(budget):
             return {name: walk(config, name, item, (name,)) for name, item in settings.items()}, failures
-    except _PastTheLimit as problem:
+    except _LimitExceeded as problem:
         remedy = "Each ${...} counts with all that it stands for, every time that it is used."
         raise BadInput(f"{label}: {'.'.join(current):.200}: {problem}. {remedy}") from None
 
 
 @contextmanager
-def _metered(budget: _Budget) -> Iterator[None]:
-    """OmegaConf has neither a limit nor a hook, and `${a.${b}}` can't be followed without evaluating it."""
+def _enforce_budget(budget: _Budget) -> Iterator[None]:
+    """Patches OmegaConf's internal visitor to charge each `${...}` to the budget.
+
+    OmegaConf has neither a limit nor a public hook, and `${a.${b}}` can't be followed without evaluating it.
+    """
     thread, references, texts_begun = threading.get_ident(), count(1), WeakSet[GrammarVisitor]()
 
     def visit(visitor: GrammarVisitor, ctx: Any) -> Any:
         if threading.get_ident() != thread:
-            return unmetered(visitor, ctx)
+            return original(visitor, ctx)
         if next(references) > MAX_REFERENCES:
-            raise _PastTheLimit(f"expands past the limit of {MAX_REFERENCES:,} references")
+            raise _LimitExceeded(f"expands past the limit of {MAX_REFERENCES:,} references")
         if visitor not in texts_begun:  # a text is parsed anew, by a new visitor, each time that it is used
             texts_begun.add(visitor)
             budget.spend(0, ctx.start.getInputStream().size)
-        budget.spend_on(result := unmetered(visitor, ctx))
+        budget.spend_on(result := original(visitor, ctx))
         return result
 
-    with _ONE_AT_A_TIME:
-        unmetered = GrammarVisitor.visitInterpolation
+    with _PATCH_LOCK:
+        original = GrammarVisitor.visitInterpolation
         GrammarVisitor.visitInterpolation = visit  # type: ignore[method-assign,assignment]
         try:
             yield
         finally:
-            GrammarVisitor.visitInterpolation = unmetered  # type: ignore[method-assign]
+            GrammarVisitor.visitInterpolation = original  # type: ignore[method-assign]

@@ -40,7 +40,7 @@ def shipped_recipes() -> list[str]:
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Loads a YAML file or a shipped recipe, and applies `key=value` overrides. Paths become absolute."""
-    file = _find(str(recipe), Path.cwd(), "")
+    file = _find_recipe(str(recipe), Path.cwd(), "")
     settings = schema.defaults()
     layers: list[_Layer] = []
     for source, values in _read_with_defaults(file, ()):
@@ -52,21 +52,21 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
             values.setdefault("name", re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:100] or "run")
         settings = merge(settings, values)
         layers.append(_Layer(_label(source), source.parent, frozenset(_leaves(values))))
-    return _finish(settings, layers, overrides, _label(file))
+    return _build_recipe(settings, layers, overrides, _label(file))
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """A copy of `recipe` with `key=value` overrides applied."""
-    return _finish(_escape(recipe.model_dump(mode="json")), [], overrides, "the recipe")
+    return _build_recipe(_escape(recipe.model_dump(mode="json")), [], overrides, "the recipe")
 
 
 def recipe_from(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
-    """From nested settings, checked as those of a file are."""
+    """Builds a recipe from nested settings, with the same checks as for a file."""
     plain = json.loads(json.dumps(settings, default=str))
-    return _finish(merge(schema.defaults(), _escape(plain)), [], overrides, "the settings", "overrides")
+    return _build_recipe(merge(schema.defaults(), _escape(plain)), [], overrides, "the settings", "overrides")
 
 
-def _finish(
+def _build_recipe(
     settings: dict[str, Any], layers: list[_Layer], overrides: Sequence[str], label: str, source: str = "command line"
 ) -> Recipe:
     """`label` and `source` say in an error where the settings and the overrides came from."""
@@ -90,12 +90,12 @@ def _finish(
     try:
         recipe = Recipe.model_validate(resolved)
     except ValidationError as error:
-        problems = [_describe(details) for details in error.errors() if not _is_echo(details)]
+        problems = [_describe_error(details) for details in error.errors() if not _is_follow_on_error(details)]
         raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
     return anchor_paths(recipe, lambda key: origin(key.split(".")).folder)
 
 
-def _find(name: str, folder: Path, named_by: str) -> Path:
+def _find_recipe(name: str, folder: Path, named_by: str) -> Path:
     file = folder / user_path(name)
     if file.is_file():
         return file.resolve()
@@ -121,7 +121,7 @@ def _read_with_defaults(file: Path, chain: tuple[Path, ...]) -> Iterator[tuple[P
         raise BadInput(f"{file}: a recipe is a map of sections, such as `policy:` and `data:`.")
     parents = values.pop("defaults", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
-        yield from _read_with_defaults(_find(str(parent), file.parent, f"{file}: defaults: "), (*chain, file))
+        yield from _read_with_defaults(_find_recipe(str(parent), file.parent, f"{file}: defaults: "), (*chain, file))
     yield file, values
 
 
@@ -186,12 +186,12 @@ def _escape(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _is_echo(details: ErrorDetails) -> bool:
+def _is_follow_on_error(details: ErrorDetails) -> bool:
     """pydantic also calls a list too short when its only item is invalid."""
     return details["type"] == "too_short" and bool(details["input"])
 
 
-def _describe(details: ErrorDetails) -> tuple[list[str], str]:
+def _describe_error(details: ErrorDetails) -> tuple[list[str], str]:
     path = [str(part) for part in details["loc"]]
     key, kind = ".".join(path), details["type"]
     message = error_text(details)

@@ -11,11 +11,11 @@ class LossConfig(Section):
     """The clipped policy-gradient loss."""
 
     ratio_clip_min: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 minus this."""
+    """PPO's lower clip range: the probability ratio is clipped at 1 minus this value."""
     ratio_clip_max: float = Field(0.2, ge=0)
-    """The probability ratio is clipped above at 1 plus this."""
+    """PPO's upper clip range: the probability ratio is clipped at 1 plus this value."""
     ratio_clip_c: float | None = Field(None, gt=1)
-    """Dual clip: where the advantage is negative, the ratio also counts for at most this."""
+    """Dual-clip PPO: the cap on the probability ratio where the advantage is negative; null means none."""
     sequence_level_importance_ratios: bool = False
     """GSPO: each token takes its reply's geometric mean ratio. Needs `token_level_loss: false`."""
     use_cispo: bool = False
@@ -25,21 +25,21 @@ class LossConfig(Section):
     reference_policy_kl_penalty: float = Field(0.0, ge=0)
     """Weight of the KL divergence from the starting model. At 0 no reference model is loaded."""
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = "k3"
-    """The KL estimator."""
+    """The estimator of the KL divergence from the reference model."""
     use_kl_in_reward: bool = False
-    """Take the KL term out of the loss, and off each token's advantage. For `reinforce_plus_plus`."""
+    """Subtract the KL penalty from each token's advantage, not add it to the loss. For `reinforce_plus_plus`."""
     token_level_loss: bool = True
-    """Average over all tokens of the optimizer batch; false averages each reply first."""
+    """Average the loss over all tokens of the optimizer batch; false averages within each reply first."""
     tokens_per_reply: int | None = Field(None, ge=1)
-    """Dr. GRPO: count every reply as this many tokens in that average, whatever its length."""
+    """Dr. GRPO: count every reply as this many tokens when averaging the loss, whatever its length."""
     use_importance_sampling_correction: bool | None = None
     """Weigh each token by its old-policy over its sampler probability; null means yes with async or vLLM."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
-    """What becomes of weights out of range: clamped, zeroed, or zeroed by their reply's geometric mean; null is tis."""
+    """Out-of-range importance weights: tis (or null) clamps, icepop zeroes, seq-mask-tis zeroes whole replies."""
     truncated_importance_sampling_ratio: float | None = Field(None, gt=0)
-    """The upper end of that range; null means none."""
+    """The upper bound on importance-sampling weights; null means none."""
     truncated_importance_sampling_ratio_min: float | None = Field(None, ge=0)
-    """Its lower end; null means none."""
+    """The lower bound on importance-sampling weights; null means none."""
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

@@ -12,11 +12,11 @@ class MooncakeConfig(Section):
     """The Mooncake store."""
 
     master: str | None = Field(None, pattern=r"^\S+:\d{1,5}$")
-    """HOST:PORT of a master to join; null means that stepwell runs one."""
+    """HOST:PORT of a Mooncake master to join; null means that stepwell runs one."""
     protocol: Literal["tcp", "rdma"] = "tcp"
-    """How bytes travel."""
+    """Mooncake's transport protocol."""
     rdma_devices: tuple[str, ...] = ()
-    """Such as mlx5_0; empty means that Mooncake chooses."""
+    """The RDMA devices to use, such as mlx5_0; empty means that Mooncake chooses."""
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:
@@ -29,9 +29,9 @@ class DataPlaneConfig(Section):
     """How rollouts and weights move between workers."""
 
     backend: Literal["simple", "mooncake"] = "simple"
-    """The store."""
+    """The store that carries rollouts and weights between workers: `simple` or `mooncake`."""
     capacity_gib: float | None = Field(None, gt=0)
-    """The most that the store holds on each node; null means enough for the weights and a step's attempts."""
+    """The store's capacity on each node, in GiB; null means enough for the weights and a step's attempts."""
     mooncake: MooncakeConfig = MooncakeConfig()
     """The Mooncake store."""
 
@@ -59,13 +59,13 @@ class CheckpointingConfig(Section):
     metric_name: str = "validation/accuracy"
     """The metric that ranks checkpoints. Those without it come last, the newest first."""
     higher_is_better: bool = True
-    """Whether a higher value of that metric is better."""
+    """Whether a higher value of `checkpointing.metric_name` is better."""
     keep_last_batches: int | None = Field(None, ge=0)
-    """Keep only this many newest sealed batches, besides those that recovery needs; null keeps all."""
+    """Keep only this many newest rollout batches on disk, besides those that recovery needs; null keeps all."""
     checkpoint_must_save_by: str | None = None
     """Save and stop before this much time has passed since the command began, as "DD:HH:MM:SS"."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
-    """The type of the exported model's weights. bfloat16 halves its size, and rounds the smallest updates away."""
+    """The dtype of the exported model's weights. bfloat16 halves its size, and rounds the smallest updates away."""
 
     @field_validator("checkpoint_must_save_by", mode="before")
     @classmethod
@@ -87,30 +87,30 @@ class DeadlinesConfig(Section):
     """Seconds after which a worker counts as hung, and is replaced."""
 
     heartbeat: float = Field(60, ge=2)
-    """Without a sign of life from its process. Slow work does not count against this."""
+    """Seconds without a heartbeat after which a worker is replaced. Slow work does not count against this."""
     placement: float = Field(60, gt=0)
-    """For the cluster to have room, at the start or after losing a node. Then the run fails. Allow for autoscaling."""
+    """Seconds to wait for cluster room, at the start or after node loss, before failing. Allow for autoscaling."""
     startup: float = Field(3600, gt=0)
-    """To load its model."""
+    """Seconds that a worker may take to load its model."""
     trainer: float = Field(14400, gt=0)
-    """For one update, checkpoint or export."""
+    """Seconds that the trainer may take for one update, checkpoint or export."""
     collective: float = Field(900, gt=0)
-    """For one rank to wait for the others."""
+    """Seconds that one rank may wait for the others in a collective operation."""
     generator: float = Field(14400, gt=0)
-    """For one batch of replies, or for 256 validation rows."""
+    """Seconds that a generator may take for one batch of replies, or for 256 validation rows."""
     reference: float = Field(14400, gt=0)
-    """For one batch's reference logprobs."""
+    """Seconds that the reference model may take for one batch's logprobs."""
     scorer: float = Field(1800, gt=0)
-    """For one batch's rewards."""
+    """Seconds that a scorer may take for one batch's rewards."""
     store: float = Field(600, gt=0)
-    """For one call from the driver to the store."""
+    """Seconds that one call from the driver to the data plane's store may take."""
 
 
 class RecoveryConfig(Section):
     """Automatic retries."""
 
     max_attempts: int = Field(3, ge=1)
-    """Attempts per step, the first included."""
+    """Attempts at a step before the run fails, the first included."""
     backoff_s: float = Field(0.5, ge=0)
     """Seconds before the first retry. Each further wait is twice as long, up to a minute."""
     deadlines: DeadlinesConfig = DeadlinesConfig()
@@ -121,7 +121,7 @@ class ClusterConfig(Section):
     """Where workers run."""
 
     address: str | None = None
-    """A Ray cluster to join; null means `RAY_ADDRESS`, or else a private one on this machine."""
+    """The address of a Ray cluster to join; null means `RAY_ADDRESS`, or else a private cluster on this machine."""
     num_nodes: int | None = Field(None, ge=1)
     """Nodes to use; null means as many of the cluster's as the workers can fill."""
     gpus_per_node: int | None = Field(None, ge=0)
@@ -131,18 +131,18 @@ class ClusterConfig(Section):
 
 
 class MlflowConfig(Section):
-    """What MLflow is told."""
+    """Logging to MLflow, and its model registry."""
 
     experiment_name: str = Field("stepwell", min_length=1)
-    """The experiment that holds the run. If it changes on resume, the whole run is logged there too."""
+    """The MLflow experiment that holds the run. If it changes on resume, the whole run is logged there too."""
     group: str | None = Field(None, min_length=1)
-    """Runs that name the same group are nested under one parent run."""
+    """Runs that name the same group are nested under one parent run in MLflow."""
     trace_period: int = Field(10, ge=0)
-    """Log the kept replies as traces at step 1, every this many steps and each validation; 0 means never."""
+    """Log sample replies as MLflow traces at step 1, every this many steps and each validation; 0 means never."""
     registered_model_name: str | None = Field(None, pattern=r"^\w[\w .-]*$")
-    """The final model's name in the registry; null means that of a `models:/` start, or else `name`."""
+    """The final model's name in MLflow's registry; null means the starting `models:/` model's, or else `name`."""
     promote_to: str | None = Field(None, pattern=r"^[\w-]+$")
-    """An alias for the final model, if it is free, or if the run started from its holder and beats it."""
+    """A registry alias for the final model, set if it is free, or if the run started from its holder and beats it."""
 
     @field_validator("promote_to")
     @classmethod
@@ -156,6 +156,6 @@ class LoggerConfig(Section):
     """Where the run is reported."""
 
     num_samples: int = Field(4, ge=0, le=64)
-    """Replies per step that are kept for display."""
+    """Sample replies per step that are kept for display."""
     mlflow: MlflowConfig = MlflowConfig()
-    """What MLflow is told."""
+    """Logging to MLflow, and its model registry."""

@@ -75,7 +75,7 @@ def _anchor_class(spec: str, folder: Path) -> str:
 
 
 def user_path(text: str | Path) -> Path:
-    """With `~` expanded. Unlike `Path.expanduser`, an unknown user is left for the missing file to report."""
+    """Expands `~`. Unlike `Path.expanduser`, an unknown user is left for the missing file to report."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 

@@ -13,17 +13,17 @@ class ParallelConfig(Section):
     """How the trainer is laid out. It has data x pipeline x context x tensor ranks, a GPU each."""
 
     data: int = Field(1, ge=1)
-    """Replicas that each take a share of the batch. Weights and optimizer state are sharded over them."""
+    """Data-parallel size: replicas that split the batch. Weights and optimizer state are sharded over them."""
     tensor: int = Field(1, ge=1)
-    """Ranks that split each layer's heads and hidden units."""
+    """Tensor-parallel size: ranks that split each layer's heads and hidden units."""
     pipeline: int = Field(1, ge=1)
-    """Stages that each hold some of the layers. Megatron only."""
+    """Pipeline-parallel size: stages that each hold some of the layers. Megatron only."""
     context: int = Field(1, ge=1)
-    """Ranks that split each row's tokens."""
+    """Context-parallel size: ranks that split each sequence's tokens."""
     expert: int = Field(1, ge=1)
-    """Replicas that split the experts among them. It divides `data`, or stands for it if that is 1. Megatron only."""
+    """Expert-parallel size. It divides `parallel.data`, or takes its place if that is 1. Megatron only."""
     sequence: bool = False
-    """Split the tokens over the tensor-parallel ranks too, between their layers."""
+    """Sequence parallelism: between layers, split the tokens over the tensor-parallel ranks too."""
 
     @property
     def replicas(self) -> int:
@@ -46,13 +46,13 @@ class LoraConfig(Section):
     """Training low-rank adapters instead of the model's own weights."""
 
     enabled: bool = False
-    """Train adapters. They usually want a learning rate about ten times higher."""
+    """Train LoRA adapters, not the full weights. They usually want a learning rate about ten times higher."""
     dim: int = Field(8, ge=1)
-    """Their rank."""
+    """The rank of the LoRA adapters."""
     alpha: float = Field(32, gt=0)
-    """Their output is scaled by alpha / dim."""
+    """LoRA's alpha: an adapter's output is scaled by alpha / dim."""
     target_modules: tuple[str, ...] = ()
-    """The linear layers that get one, such as q_proj; empty means all but the LM head."""
+    """The linear layers that get a LoRA adapter, such as q_proj; empty means all but the LM head."""
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
@@ -67,26 +67,26 @@ class OptimizerConfig(Section):
     lr: float = Field(5e-6, ge=0)
     """Learning rate."""
     weight_decay: float = Field(0.0, ge=0)
-    """Decoupled weight decay."""
+    """AdamW's decoupled weight decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """Decay rates of the two moments."""
+    """Decay rates of AdamW's two moments."""
     eps: float = Field(1e-8, gt=0)
-    """Added to the denominator."""
+    """AdamW's epsilon, which is added to the denominator."""
 
 
 class SchedulerConfig(Section):
     """How the learning rate changes from step to step."""
 
     name: Literal["constant", "linear", "cosine"] = "constant"
-    """The shape of its decay after the warm-up."""
+    """The shape of the learning rate's decay after the warm-up."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps in which it rises linearly to `optimizer.lr`."""
+    """Steps in which the learning rate rises linearly to `optimizer.lr`."""
     warmup_start_factor: float | None = Field(None, ge=0, le=1)
     """The share of `optimizer.lr` in step 1; null means 1 / (warmup_steps + 1)."""
     min_lr: float = Field(0.0, ge=0)
-    """What it decays to."""
+    """The learning rate at the end of the decay."""
     decay_steps: int | None = Field(None, ge=1)
-    """The step after which it has got there; null means the last."""
+    """The step after which the learning rate has decayed to `min_lr`; null means the last step."""
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
@@ -101,16 +101,16 @@ class TokenizerConfig(Section):
     """How messages become text."""
 
     chat_template: str | None = Field(None, min_length=1)
-    """A Jinja template in place of the model's own, or `none` for plain text, as a base model wants."""
+    """A Jinja chat template in place of the model's own, or `none` for plain text, as a base model wants."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Arguments for the template, such as `enable_thinking: false`."""
+    """Arguments for the chat template, such as `enable_thinking: false`."""
 
 
 class SamplingConfig(Section):
     """The distribution that replies are drawn from. The model's own generation config has no say."""
 
     temperature: float = Field(1.0, gt=0)
-    """Logits are divided by this, in the sampler and in the trainer."""
+    """Sampling temperature. Logits are divided by it, in the generator and in the trainer."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together hold this much probability."""
     top_k: int | None = Field(None, ge=1)
@@ -121,37 +121,37 @@ class VllmConfig(Section):
     """The vLLM engine."""
 
     tensor_parallel_size: int = Field(1, ge=1)
-    """GPUs of one replica, all on one node."""
+    """GPUs of one vLLM replica, all on one node."""
     gpu_memory_utilization: float = Field(0.6, gt=0, le=1)
-    """The share of a GPU's memory for its weights and KV cache."""
+    """The share of a GPU's memory that vLLM takes for its weights and KV cache."""
     enforce_eager: bool = False
-    """Do without CUDA graphs and compilation: a quicker start and slower decoding. On a CPU it always does."""
+    """Run vLLM without CUDA graphs and compilation: a quicker start and slower decoding. Always so on a CPU."""
 
 
 class ColocatedConfig(Section):
-    """Whether generators share the trainer's GPUs, and take turns with it."""
+    """Colocation of the generators with the trainer."""
 
     enabled: bool | None = None
-    """null means only if there are too few GPUs for one each."""
+    """Colocate generators on the trainer's GPUs; null means only if there are too few GPUs to keep them apart."""
 
 
 class GenerationConfig(SamplingConfig):
     """How replies are generated."""
 
     backend: Literal["transformers", "vllm"] = "transformers"
-    """The generation engine."""
+    """The generation engine: `transformers` or `vllm`."""
     max_new_tokens: int = Field(256, ge=1)
-    """Longest reply in one turn. A reply also ends at `policy.max_total_sequence_length`."""
+    """Most tokens in a reply, for each turn. A reply also ends at `policy.max_total_sequence_length`."""
     stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
     """Tokens that end a reply, besides the model's own end tokens."""
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """A reply ends with the token that completes one of these."""
+    """Strings that end a reply. The token that completes one is the reply's last."""
     batch_size: int = Field(64, ge=1)
     """Replies decoded at once. Lower it if the generator runs out of memory."""
     replicas: int = Field(1, ge=1)
-    """Generator workers. Each takes a share of the prompts."""
+    """Number of generator workers. Each takes a share of the prompts."""
     colocated: ColocatedConfig = ColocatedConfig()
-    """Whether generators share the trainer's GPUs, and take turns with it."""
+    """Colocation of the generators with the trainer."""
     weight_sync: Literal["data_plane", "collective"] = "data_plane"
     """How weights reach the generators. `collective` is a direct broadcast, and needs separate GPUs."""
     vllm_cfg: VllmConfig = VllmConfig()
@@ -188,19 +188,19 @@ class PolicyConfig(Section):
     max_total_sequence_length: int = Field(512, ge=2)
     """Most tokens in a prompt plus its reply."""
     max_grad_norm: float | None = Field(1.0, gt=0)
-    """Gradients are scaled down to this norm; null turns clipping off."""
+    """Gradients are clipped to this norm; null turns clipping off."""
     train_global_batch_size: int | None = Field(None, ge=1)
-    """Samples per optimizer call; null means one call per step."""
+    """Samples per optimizer update (the mini-batch size); null means one update per step."""
     train_mb_tokens: int | None = Field(None, ge=2)
     """Most tokens in a micro-batch; null means 1,024 or `max_total_sequence_length` if that is more."""
     logprob_chunk_size: int = Field(512, ge=1)
-    """Reply positions whose logits are held at once."""
+    """Reply tokens whose logits are held in memory at once while logprobs are computed."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Compute type; `auto` is float32 on CPU and bfloat16 on GPU. Master weights are always fp32."""
+    """Compute dtype; `auto` is float32 on CPU and bfloat16 on GPU. Master weights are always fp32."""
     deterministic: bool | None = None
     """Use deterministic kernels, which exact recovery needs; null means yes on CPU and no on GPU."""
     backend: Literal["torch", "megatron"] = "torch"
-    """The training engine."""
+    """The training engine: `torch` or `megatron`."""
     parallel: ParallelConfig = ParallelConfig()
     """How the trainer is laid out over ranks."""
     activation_checkpointing: bool = False

@@ -13,9 +13,9 @@ class ScheduleConfig(Section):
     """When `stepwell up` starts a new run of the recipe."""
 
     cron: str | None = None
-    """Five cron fields, such as "0 2 * * *" for every night at two; null means never."""
+    """When `stepwell up` starts a run: five cron fields, such as "0 2 * * *" for 02:00 daily; null means never."""
     timezone: str = "UTC"
-    """The time zone that they are read in, such as Europe/Berlin."""
+    """The time zone of `schedule.cron`, such as Europe/Berlin."""
 
     @field_validator("cron")
     @classmethod

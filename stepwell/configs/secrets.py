@@ -29,7 +29,7 @@ def redact(value: Any, mask: str = MASK) -> Any:
 
 
 def redact_overrides(text: str) -> str:
-    """For lines of key=value."""
+    """Masks the secrets in lines of key=value."""
     pairs = (line.partition("=") for line in text.splitlines())
     return "\n".join(key + sign + (MASK if _is_secret(key.strip(), value) else value) for key, sign, value in pairs)
 

@@ -55,27 +55,27 @@ def parse_yaml(text: str, key: Key = ()) -> Any:
     _check_aliases(text)
     documents = [node for node in yaml.compose_all(text, LOADER) if node.tag != f"{_TAG}null"]
     if len(documents) > 1:
-        raise _problem("a second document starts here, and a recipe is one", documents[1])
-    return _value(documents[0], key) if documents else None
+        raise _yaml_error("a second document starts here, and a recipe is one", documents[1])
+    return _construct(documents[0], key) if documents else None
 
 
 def first_line(error: BaseException) -> str:
     return str(getattr(error, "problem", None) or error).strip().partition("\n")[0]
 
 
-def _problem(text: str, place: yaml.Node | yaml.Event) -> yaml.YAMLError:
+def _yaml_error(text: str, place: yaml.Node | yaml.Event) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=place.start_mark)  # type: ignore[arg-type]
 
 
 def _check_aliases(text: str) -> None:
-    """Counts on the parser's events, before anything is built: libyaml's builder overflows the C stack."""
+    """Checks the limits on the parser's events, before anything is built: libyaml's builder overflows the C stack."""
     values = characters = 0
     sizes: dict[str | None, tuple[int, int]] = {}
     unclosed: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(text, LOADER):
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
-                raise _problem(f"*{event.anchor} has no complete &{event.anchor} above it", event)
+                raise _yaml_error(f"*{event.anchor} has no complete &{event.anchor} above it", event)
             values, characters = values + sizes[event.anchor][0], characters + sizes[event.anchor][1]
         elif isinstance(event, yaml.ScalarEvent):
             sizes[event.anchor] = 1, len(event.value)
@@ -87,18 +87,18 @@ def _check_aliases(text: str) -> None:
             anchor, values_before, characters_before = unclosed.pop()
             sizes[anchor] = values - values_before, characters - characters_before
         if len(unclosed) > MAX_DEPTH:
-            raise _problem(f"it {TOO_DEEP}", event)
+            raise _yaml_error(f"it {TOO_DEEP}", event)
         if values > MAX_VALUES or characters > MAX_CHARACTERS:
-            raise _problem(f"it {TOO_MUCH}", event)
+            raise _yaml_error(f"it {TOO_MUCH}", event)
 
 
-def _value(node: yaml.Node, key: Key) -> Any:
+def _construct(node: yaml.Node, key: Key) -> Any:
     if len(key) > MAX_DEPTH:
-        raise _problem(f"it {TOO_DEEP}", node)
+        raise _yaml_error(f"it {TOO_DEEP}", node)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        return [_construct(item, (*key, str(index))) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.MappingNode):
-        return _map(node, key)
+        return _construct_map(node, key)
     kind = node.tag.removeprefix(_TAG)
     if kind != "null" and (schema.takes_text(key) or kind in ("timestamp", "value")):
         return node.value
@@ -109,22 +109,22 @@ def _value(node: yaml.Node, key: Key) -> Any:
     try:
         return yaml.constructor.SafeConstructor().construct_object(node)
     except (ValueError, LookupError):
-        raise _problem(f"{node.value!r:.40} is no {kind}", node) from None
+        raise _yaml_error(f"{node.value!r:.40} is no {kind}", node) from None
 
 
-def _map(node: yaml.MappingNode, key: Key) -> dict[str, Any]:
+def _construct_map(node: yaml.MappingNode, key: Key) -> dict[str, Any]:
     own: dict[str, Any] = {}
     merged: dict[str, Any] = {}
     for name, item in node.value:
         if not isinstance(name, yaml.ScalarNode):
-            raise _problem("a key should be plain text. Quote a value that starts with a brace", name)
+            raise _yaml_error("a key should be plain text. Quote a value that starts with a brace", name)
         if name.tag == f"{_TAG}merge":
             for base in item.value if isinstance(item, yaml.SequenceNode) else [item]:
                 if not isinstance(base, yaml.MappingNode):
-                    raise _problem("<< takes a map or a list of maps", name)
-                merged = _map(base, key) | merged
+                    raise _yaml_error("<< takes a map or a list of maps", name)
+                merged = _construct_map(base, key) | merged
         elif name.value in own:
-            raise _problem(f"found duplicate key {name.value}", name)
+            raise _yaml_error(f"found duplicate key {name.value}", name)
         else:
-            own[name.value] = _value(item, (*key, name.value))
+            own[name.value] = _construct(item, (*key, name.value))
     return merged | own

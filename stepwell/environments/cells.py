@@ -33,7 +33,7 @@ def as_text(value: Any) -> str:
     return value.text if isinstance(value, TypedNumber) else json.dumps(value, ensure_ascii=False)
 
 
-def parsed(cell: str) -> Any:
+def parse_cell(cell: str) -> Any:
     """A list or map that a table holds as text: JSON, or Python's and NumPy's spellings as pandas writes them."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell, parse_float=TypedNumber)
@@ -72,7 +72,7 @@ def lettered(choices: Any) -> str:
     """One line for each choice, as "A. text". Text that holds no list is taken to be formatted already."""
     if isinstance(choices, str) and re.fullmatch(r"""\s*(\[\s*u?["'{\d-].*\]|\{\s*["'].*\})\s*""", choices, re.DOTALL):
         with suppress(BadRow):
-            choices = parsed(choices)
+            choices = parse_cell(choices)
     is_other_map = isinstance(choices, dict) and not (
         isinstance(choices.get("text"), list) or all(re.fullmatch("[A-Za-z]", str(key)) for key in choices)
     )

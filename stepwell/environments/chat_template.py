@@ -1,4 +1,4 @@
-"""Renders messages as the text that a reply goes on from, and tells how much of that reply is already there."""
+"""Applies a chat template, and finds the prefill: the start of the reply that the rendered prompt already holds."""
 
 import os
 import re
@@ -36,45 +36,47 @@ class ChatTemplate:
 
     def render(self, messages: Messages) -> str:
         """A final assistant message is continued. After any other, the assistant's turn is opened."""
-        history, start = _split_off_start(messages)
+        history, start = _split_prefill(messages)
         if not start:
             return self._apply(history)
         if not self._tokenizer.chat_template:
             return self._apply(messages)
-        opened = self._opened(history)
+        opened = self._template_prefill(history)
         header = self._apply(history).removesuffix(opened)
         with suppress(ValueError):  # the template left a part of the message out
             text = self._apply(messages, add_generation_prompt=False, continue_final_message=True)
             # Some templates close an empty block of reasoning before the one that the message opens.
-            if _THINK not in start or _tags(text) == _tags(header) + _tags(start):
+            if _THINK not in start or _count_reasoning_tags(text) == _count_reasoning_tags(
+                header
+            ) + _count_reasoning_tags(start):
                 return text
         return header + (start if _THINK in start else opened + start)
 
     def reply_prefix(self, messages: Messages) -> str:
         """The end of `render`'s text that is part of the assistant's turn, without the role's header."""
-        history, start = _split_off_start(messages)
+        history, start = _split_prefill(messages)
         if not start:
-            return self._opened(history)
-        turn = self._after(history, messages[-1:])
+            return self._template_prefill(history)
+        turn = self._text_after(history, messages[-1:])
         own = turn.rfind(start.strip()) if start.strip() in turn else len(turn)
         tag = _REASONING_TAG.search(turn, 0, own)
         return turn[tag.start() if tag else own :]
 
     def after_reply(self, answer: Messages) -> str | None:
         """The text between a reply and the next. None if the template drops earlier replies."""
-        _, found, text = self._apply([*_exchange("?"), *answer]).partition(_REPLY)
+        _, found, text = self._apply([*_dummy_turns("?"), *answer]).partition(_REPLY)
         return text if found else None
 
-    def _opened(self, history: Messages) -> str:
-        """What the template writes in the assistant's name. It may depend on the messages, as with /no_think."""
-        text = self._after(history, [])
+    def _template_prefill(self, history: Messages) -> str:
+        """What the template itself writes of the reply, such as `<think>`. It may depend on the messages: /no_think."""
+        text = self._text_after(history, [])
         start = len(self._header) if text.startswith(self._header) else len(text)
         return text[min(tag.start(), start) if (tag := _REASONING_TAG.search(text)) else start :]
 
     @cached_property
     def _header(self) -> str:
-        """What stands between a question and its reply, both when that is asked for and when it is history."""
-        question, reply = _exchange(_MARK)
+        """The assistant's role header: what the generation prompt and a past turn both put before the reply."""
+        question, reply = _dummy_turns(_MARK)
         asking = self._apply([question]).partition(_MARK)[2]
         try:
             past = self._apply([question, reply, question | {"content": "?"}]).partition(_MARK)[2]
@@ -85,7 +87,7 @@ class ChatTemplate:
         shared = os.path.commonprefix([asking, past.partition(_REPLY)[0]])  # noqa: RUF071
         return re.sub(r"<[^>]*$", "", shared)  # two different tags begin alike
 
-    def _after(self, history: Messages, more: Messages) -> str:
+    def _text_after(self, history: Messages, more: Messages) -> str:
         marked = history[-1] | {"content": history[-1]["content"] + _MARK}
         _, found, text = self.render([*history[:-1], marked, *more]).rpartition(_MARK)
         return text if found else ""
@@ -96,15 +98,15 @@ class ChatTemplate:
         return str(self._tokenizer.apply_chat_template(messages, **{"tokenize": False} | self._arguments | changes))
 
 
-def _split_off_start(messages: Messages) -> tuple[Messages, str]:
+def _split_prefill(messages: Messages) -> tuple[Messages, str]:
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         return messages[:-1], messages[-1]["content"]
     return messages, ""
 
 
-def _tags(text: str) -> int:
+def _count_reasoning_tags(text: str) -> int:
     return len(_REASONING_TAG.findall(text))
 
 
-def _exchange(question: str) -> Messages:
+def _dummy_turns(question: str) -> Messages:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": _REPLY}]

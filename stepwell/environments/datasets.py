@@ -18,14 +18,14 @@ from stepwell.configs import inputs
 from stepwell.configs.encodings import MAX_ROW, too_large
 from stepwell.environments.cells import BadRow
 from stepwell.environments.readers import Records
-from stepwell.environments.rows import MAX_DEPTH, Row, RowShape, column_names, too_deep
+from stepwell.environments.rows import MAX_DEPTH, Row, RowParser, column_names, too_deep
 from stepwell.environments.sources import Split, held_out_source, read_source
 from stepwell.errors import BadInput
 
 _JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str, check_circular=False)
 _ROWS_AHEAD = 19
 
-_Checked = tuple[bytes, bytes, list[Any]]
+_EncodedRow = tuple[bytes, bytes, list[Any]]
 """A row's line in the copy, the part of it that the digest covers, and that part's values."""
 
 
@@ -39,7 +39,7 @@ class DatasetInfo(BaseModel, frozen=True):
     source: str
     rows: int
     digest: str
-    """Of the rows' content. Line endings, blank lines and the order of columns don't count."""
+    """A hash of the rows' content. Line endings, blank lines and the order of columns don't count."""
     parts: list[Part] = []
     """A mixture's datasets, in the order in which their rows follow each other."""
 
@@ -50,26 +50,29 @@ class DatasetInfo(BaseModel, frozen=True):
 def copy_datasets(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetInfo]:
     """Checks every row, and writes each split to `folder`."""
     with ExitStack() as stack:
-        copies: dict[Split, _Copy] = {}
+        copies: dict[Split, _SplitWriter] = {}
 
-        def begin(split: Split, name: str, source: str) -> _Copy:
+        def begin(split: Split, name: str, source: str) -> _SplitWriter:
             if split not in copies:
-                copies[split] = _Copy(stack.enter_context((folder / f"{split}.jsonl").open("wb")))
+                copies[split] = _SplitWriter(stack.enter_context((folder / f"{split}.jsonl").open("wb")))
             copies[split].starts.append((name, source, copies[split].rows))
             return copies[split]
 
         for index, dataset in enumerate(data.datasets):
             assert dataset.train
             section = f"data.mixture.{index}" if data.mixture else "data"
-            rows, train = _check(dataset.train, "train", dataset, section), begin("train", dataset.name, dataset.train)
+            rows, train = (
+                _encode_rows(dataset.train, "train", dataset, section),
+                begin("train", dataset.name, dataset.train),
+            )
             if size := dataset.split_validation_size:
                 held_out = begin("validation", dataset.name, dataset.train)
-                _divide(rows, train, held_out, size, f"{section}.split_validation_size", folder)
+                _split_off_validation(rows, train, held_out, size, f"{section}.split_validation_size", folder)
                 continue
             train.extend(rows)
             is_auto = dataset.validation == "auto"
             if source := held_out_source(dataset.train, f"{section}.train") if is_auto else dataset.validation:
-                begin("validation", dataset.name, source).extend(_check(source, "validation", dataset, section))
+                begin("validation", dataset.name, source).extend(_encode_rows(source, "validation", dataset, section))
         return {split: copy.info() for split, copy in copies.items()}
 
 
@@ -79,8 +82,8 @@ def describe_copies(data: inputs.DataConfig, folder: Path) -> dict[Split, Datase
     datasets = {each.name: each for each in data.datasets}
     for split in get_args(Split):
         if split == "train" or (folder / f"{split}.jsonl").exists():
-            with (folder / f"{split}.jsonl").open("rb") as lines, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                copy = _Copy(nowhere)
+            with (folder / f"{split}.jsonl").open("rb") as lines, open(os.devnull, "wb") as devnull:  # noqa: PTH123
+                copy = _SplitWriter(devnull)
                 for line in lines:
                     try:
                         row = Row(*json.loads(line))
@@ -89,14 +92,14 @@ def describe_copies(data: inputs.DataConfig, folder: Path) -> dict[Split, Datase
                         raise ValueError(line) from None
                     if not copy.starts or copy.starts[-1][0] != row.dataset:
                         copy.starts.append((row.dataset, str(source), copy.rows))
-                    content = line.partition(b",")[2].removesuffix(_ending(row.file, row.dataset) + b"\n")
+                    content = line.partition(b",")[2].removesuffix(_line_suffix(row.file, row.dataset) + b"\n")
                     copy.add(line, b"[%s]" % content)
             found[split] = copy.info()
     return found
 
 
-class _Copy:
-    """One split, while it is written."""
+class _SplitWriter:
+    """Writes one split's copy, and counts and hashes its rows."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._digest = file, xxhash.xxh3_128()
@@ -109,7 +112,7 @@ class _Copy:
         self._digest.update(content)
         self.rows += 1
 
-    def extend(self, rows: Iterable[_Checked]) -> None:
+    def extend(self, rows: Iterable[_EncodedRow]) -> None:
         for line, content, _ in rows:
             self.add(line, content)
 
@@ -121,30 +124,30 @@ class _Copy:
         return DatasetInfo(source=sources, rows=self.rows, digest=self._digest.hexdigest(), parts=parts)
 
 
-class _LookAhead:
+class _Peekable:
     def __init__(self, records: Records) -> None:
-        self._records, self._waiting = iter(records), deque[tuple[int, dict[str, Any]]]()
+        self._records, self._buffer = iter(records), deque[tuple[int, dict[str, Any]]]()
 
     def __iter__(self) -> Records:
         for record in self._records:
             yield record
-            while self._waiting:
-                yield self._waiting.popleft()
+            while self._buffer:
+                yield self._buffer.popleft()
 
     def peek(self) -> list[dict[str, Any]]:
-        self._waiting.extend(islice(self._records, _ROWS_AHEAD - len(self._waiting)))
-        return [columns for _, columns in self._waiting]
+        self._buffer.extend(islice(self._records, _ROWS_AHEAD - len(self._buffer)))
+        return [columns for _, columns in self._buffer]
 
 
-def _check(source: str, split: Split, dataset: inputs.DatasetConfig, section: str) -> Iterator[_Checked]:
+def _encode_rows(source: str, split: Split, dataset: inputs.DatasetConfig, section: str) -> Iterator[_EncodedRow]:
     name, found = [dataset.name] if dataset.name else [], False
     for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
-        ending = _ending("" if file == source else file, dataset.name)
-        shape, rows = None, _LookAhead(records)
+        ending = _line_suffix("" if file == source else file, dataset.name)
+        parser, rows = None, _Peekable(records)
         for line, columns in rows:
             try:
-                shape = shape or RowShape(dataset, section, columns, rows.peek)
-                values = [*shape.read(columns), *name]
+                parser = parser or RowParser(dataset, section, columns, rows.peek)
+                values = [*parser.read(columns), *name]
                 content = _JSON.encode(values).encode()
             except BadRow as error:
                 raise BadInput(f"{file}, line {line}: {error}") from None
@@ -160,7 +163,7 @@ def _check(source: str, split: Split, dataset: inputs.DatasetConfig, section: st
         raise BadInput(f"{section}.{split}: {source} has no rows.")
 
 
-def _ending(file: str, dataset: str) -> bytes:
+def _line_suffix(file: str, dataset: str) -> bytes:
     """What a row's line has after the part that the digest covers."""
     return b"," + json.dumps([file] if dataset else ["", file]).encode()[1:] if file else b"]"
 
@@ -177,25 +180,27 @@ def _check_limits(content: bytes, columns: dict[str, Any], where: str) -> None:
             raise too_deep(where)
 
 
-def _divide(rows: Iterable[_Checked], train: _Copy, held_out: _Copy, size: float, key: str, folder: Path) -> None:
-    """The rows wait on disk until their number is known."""
+def _split_off_validation(
+    rows: Iterable[_EncodedRow], train: _SplitWriter, held_out: _SplitWriter, size: float, key: str, folder: Path
+) -> None:
+    """Spools the rows to disk, since the size of the validation split depends on their number."""
     hashes = array("Q")
-    with tempfile.TemporaryFile(dir=folder) as waiting:
+    with tempfile.TemporaryFile(dir=folder) as spool:
         for line, content, (prompt, answer, *_) in rows:
             texts = [part if isinstance(part, str) else _JSON.encode(part) for part in (prompt, answer)]
             hashes.append(xxhash.xxh3_64_intdigest("\0".join(texts).encode()))
-            waiting.write(b"%s%s\n" % (line, content))
+            spool.write(b"%s%s\n" % (line, content))
         total = len(hashes)
         count = int(size) if size >= 1 else max(1, min(round(size * total), total - 1))
         if count >= total:
             raise BadInput(f"{key}: holding out {count} of {total} rows leaves none to train on.")
-        waiting.seek(0)
-        for chosen in _choose(hashes, count):
-            (held_out if chosen else train).add(waiting.readline(), waiting.readline()[:-1])
+        spool.seek(0)
+        for chosen in _choose_validation_rows(hashes, count):
+            (held_out if chosen else train).add(spool.readline(), spool.readline()[:-1])
 
 
-def _choose(hashes: "array[int]", count: int) -> list[bool]:
-    """The rows with the lowest hashes. Rows with the same prompt and answer stay together, unless all are the same."""
+def _choose_validation_rows(hashes: "array[int]", count: int) -> list[bool]:
+    """Marks the rows with the lowest hashes. Rows with equal hashes stay together, unless all are equal."""
     import numpy as np  # slow to import
 
     _, group_of, sizes = np.unique(np.asarray(hashes), return_inverse=True, return_counts=True)

@@ -1,4 +1,4 @@
-"""Tells whether rows' final assistant messages start the reply or are whole replies, as in data for fine-tuning."""
+"""Tells whether rows' final assistant messages are prefills to continue, or complete replies as in SFT data."""
 
 import re
 from collections.abc import Sequence
@@ -9,28 +9,28 @@ _CLOSING = ".!?)]}$*\"'。"
 _MAJORITY = 4
 
 
-def are_starts(finals: Sequence[tuple[str, str]]) -> bool | None:
-    """From the messages of a few rows, each with the row's answer. None if they could be either."""
+def are_prefills(finals: Sequence[tuple[str, str]]) -> bool | None:
+    """Judges by a few rows' final messages, each paired with the row's answer. None if they could be either."""
     texts = [text for text, _ in finals]
     # The same words before different answers can't be those answers, even where they happen to hold one.
-    lead_ins = {text for text, answer in finals if texts.count(text) > 1 and not _gives(text, answer)}
-    starts = [text in lead_ins or _breaks_off(text) for text in texts]
-    wholes = sum(not is_start and _gives(*final) for is_start, final in zip(starts, finals, strict=True))
-    if sum(starts) > _MAJORITY * wholes or (len(finals) == 1 and not wholes):
+    repeated = {text for text, answer in finals if texts.count(text) > 1 and not _states_answer(text, answer)}
+    starts = [text in repeated or _is_unfinished(text) for text in texts]
+    complete = sum(not is_prefill and _states_answer(*final) for is_prefill, final in zip(starts, finals, strict=True))
+    if sum(starts) > _MAJORITY * complete or (len(finals) == 1 and not complete):
         return True
-    return False if wholes > _MAJORITY * sum(starts) else None
+    return False if complete > _MAJORITY * sum(starts) else None
 
 
-def are_clearly_starts(texts: Sequence[str]) -> bool:
-    """Where no answer stands beside them, and so they may be the answers."""
-    return all(map(_breaks_off, texts)) or (len(texts) > 1 and len(set(texts)) == 1 and len(texts[0].split()) > 2)
+def are_clearly_prefills(texts: Sequence[str]) -> bool:
+    """The stricter test for rows without an answer column, whose final messages may be the answers."""
+    return all(map(_is_unfinished, texts)) or (len(texts) > 1 and len(set(texts)) == 1 and len(texts[0].split()) > 2)
 
 
-def _breaks_off(text: str) -> bool:
+def _is_unfinished(text: str) -> bool:
     return bool(_OPEN_END.search(text[-100:]))
 
 
-def _gives(text: str, answer: str) -> bool:
+def _states_answer(text: str, answer: str) -> bool:
     if not answer or _MARKED_ANSWER.search(text):
         return True
     answer = answer.rpartition("####")[2].strip()

@@ -1,6 +1,6 @@
 """Runs reward functions in a process of their own, where a call that hangs can be killed.
 
-They get its main thread, which timeouts by signal need. It lives until a call overruns or its owner ends.
+They run on its main thread, which signal-based timeouts need. It lives until a call times out or its parent exits.
 """
 
 import os
@@ -23,7 +23,7 @@ from stepwell.environments.rewards import Completion, Rewards, as_tags
 from stepwell.errors import BadInput, RewardRaised, StepwellError
 
 OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
-"""For one call."""
+"""How much one call of a reward function may print."""
 
 
 class Grader:
@@ -35,23 +35,23 @@ class Grader:
         self._start()
 
     def score(self, samples: Sequence[Completion]) -> dict[str, list[Any]]:
-        """As `Rewards.score`, and `timed_out`. A reply whose call timed out has None."""
-        results, late = {}, set[int]()
+        """The tags of `Rewards.score`, and `timed_out`. A reply whose call timed out scores None."""
+        results, timed_out = {}, set[int]()
         for name, reward in zip(self._env.reward_names, self._env.rewards, strict=True):
             done: dict[int, SampleScore] = {}
             self._score_with(name, reward.function, dict(enumerate(samples)), done)
             results[name] = [done[i] for i in range(len(samples))]
-            late |= {i for i in done if done[i].timed_out}
-            if len(late) == len(samples) > 1:
+            timed_out |= {i for i in done if done[i].timed_out}
+            if len(timed_out) == len(samples) > 1:
                 raise RewardRaised(
                     f"reward {reward.function} timed out on {samples[0].where}, and so did all {len(samples)} replies "
                     f"of the batch. Make it quicker, or raise env.timeout_s ({self._env.timeout_s:g} s)."
                 )
-        return {**as_tags(self._env, results), "timed_out": [i in late for i in range(len(samples))]}
+        return {**as_tags(self._env, results), "timed_out": [i in timed_out for i in range(len(samples))]}
 
     def close(self) -> None:
         if self._process.returncode is None:
-            _end_all(self._process.pid)
+            _kill_process_tree(self._process.pid)
             self._process.communicate()
             self._connection.close()
             self._output.finish()
@@ -69,7 +69,7 @@ class Grader:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        output.start(on_flood=partial(_end_all, process.pid) if self._is_trial else None)
+        output.start(on_flood=partial(_kill_process_tree, process.pid) if self._is_trial else None)
         self._connection = Connection(ours.detach())
         self._connection.send((self._env, self._extra, sys.path))
 
@@ -77,7 +77,7 @@ class Grader:
         self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, SampleScore]
     ) -> None:
         while left := {i: sample for i, sample in samples.items() if i not in done}:
-            hung = self._ask(name, label, left, done)
+            hung = self._request_scores(name, label, left, done)
             if hung or any(done[i].timed_out for i in left):  # a cancelled coroutine may have left a thread running
                 self.close()
             if len(hung) == 1:
@@ -86,10 +86,10 @@ class Grader:
                 for call in hung:
                     self._score_with(name, label, {i: samples[i] for i in call}, done)
 
-    def _ask(
+    def _request_scores(
         self, name: str, label: str, samples: Mapping[int, Completion], done: dict[int, SampleScore]
     ) -> list[list[int]]:
-        """Fills `done`. If the process falls silent, returns the calls that it was in, each as its samples."""
+        """Fills `done`. If the process hangs, returns its unfinished calls, each as its samples' positions."""
         if self._process.returncode is not None:
             self._start()
         calls: list[list[int]] = []
@@ -99,7 +99,7 @@ class Grader:
             while self._connection.poll(limit if calls else None):
                 event = self._connection.recv()
                 if isinstance(event, CallsStarted):
-                    calls, limit = event.calls, min(event.seconds, 1e6)  # poll refuses weeks
+                    calls, limit = event.calls, min(event.seconds, 1e6)  # poll overflows at several weeks
                     self._output.reset()
                 elif isinstance(event, SampleScore):
                     done[event.position] = event
@@ -121,8 +121,8 @@ class Grader:
         return calls
 
 
-def _end_all(leader: int) -> None:
-    """Its descendants, which may have left its group, and then the group, which holds its orphans."""
+def _kill_process_tree(leader: int) -> None:
+    """Kills descendants that have left the leader's process group, and then the group, which holds any orphans."""
     with suppress(psutil.Error):
         for process in psutil.Process(leader).children(recursive=True):
             with suppress(psutil.Error, ProcessLookupError):
@@ -132,14 +132,14 @@ def _end_all(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _end_with_the_owner(connection: Connection) -> None:
-    """The kernel closes our standard input when the owner ends. A process waits for that: a thread needs the GIL."""
+def _exit_with_parent(connection: Connection) -> None:
+    """The parent's exit closes our standard input. A forked watchdog waits for that: a thread would need the GIL."""
     leader = os.getpid()
     os.set_inheritable(connection.fileno(), False)
-    os.register_at_fork(after_in_child=connection.close)  # or the owner would not notice our death
+    os.register_at_fork(after_in_child=connection.close)  # or the parent would not notice our death
     if os.fork() == 0:
         os.read(0, 1)
-        _end_all(leader)
+        _kill_process_tree(leader)
         os._exit(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -147,7 +147,7 @@ def _end_with_the_owner(connection: Connection) -> None:
 def _serve(connection: Connection) -> None:
     env, extra, sys.path[:] = connection.recv()
     rewards: Rewards | None = None
-    with suppress(StepwellError):  # raised again below, when there is someone to tell
+    with suppress(StepwellError):  # raised again below, in answer to the first request
         rewards = Rewards(env, extra)
     while True:
         name, samples = connection.recv()
@@ -161,8 +161,8 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _owner = Connection(int(sys.argv[1]))
-    _end_with_the_owner(_owner)
+    _parent = Connection(int(sys.argv[1]))
+    _exit_with_parent(_parent)
     with suppress(EOFError, ConnectionError):
-        _serve(_owner)
-    _end_all(os.getpid())
+        _serve(_parent)
+    _kill_process_tree(os.getpid())

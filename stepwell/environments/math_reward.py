@@ -18,7 +18,7 @@ from stepwell.environments.built_in.answers import accepted, enclosed, stated
 from stepwell.environments.built_in.numbers import DecimalMark, Number, read_number
 from stepwell.environments.built_in.numeric_answers import ReadsNumbers
 from stepwell.environments.built_in.reasoning import without_reasoning
-from stepwell.environments.cells import BadRow, parsed
+from stepwell.environments.cells import BadRow, parse_cell
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
@@ -40,10 +40,10 @@ _DAMAGED = {
 
 
 class Math(ReadsNumbers):
-    """`math`, with its checks of the data."""
+    """The `math` reward, with its checks of the dataset's answers."""
 
     _in_brackets: dict[str, Row] = PrivateAttr(default_factory=dict)
-    _not_accounts: set[str] = PrivateAttr(default_factory=set)
+    _not_accounting: set[str] = PrivateAttr(default_factory=set)
     """The files that have a minus sign or an expression, so that (5) in them is 5."""
 
     def __call__(self, completion: str, answer: Any, reply_prefix: str = "") -> float | None:
@@ -58,13 +58,13 @@ class Math(ReadsNumbers):
                 raise BadInput(f"{where} {problem}. Type it again in a cell formatted as text, or in \\boxed{{}}.")
         if _IN_BRACKETS.fullmatch(truth) and read_number(truth[1:-1]):
             self._in_brackets.setdefault(source, row)
-        elif source not in self._not_accounts and not ((number := read_number(truth)) and number.value >= 0):
-            self._not_accounts.add(source)
+        elif source not in self._not_accounting and not ((number := read_number(truth)) and number.value >= 0):
+            self._not_accounting.add(source)
         super().check_row(row, source)
 
     def check_rows_together(self) -> None:
         for source, row in self._in_brackets.items():
-            if source not in self._not_accounts:
+            if source not in self._not_accounting:
                 raise BadInput(
                     f"{source}, line {row.line}: the answer {row.answer!r:.60} is ambiguous: in a column of numbers, "
                     "brackets may mean a negative one. Write a minus sign, or a space after the comma of a pair."
@@ -76,7 +76,7 @@ def math(completion: str, answer: Any, decimal_mark: DecimalMark = None) -> floa
     """1 if the reply's final answer equals the true one or one of a list, else 0. None if the grader can't tell."""
     if isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):  # as a table holds a list
         with suppress(BadRow):
-            answer = [answer, *parsed(answer)]
+            answer = [answer, *parse_cell(answer)]
     reply, score = without_reasoning(completion), 0.0 if answer != [] else None
     for truth in accepted(answer):
         if (found := _grade(reply, without_reasoning(truth) or truth.strip(), decimal_mark)) == 1:
@@ -101,12 +101,12 @@ def _grade(reply: str, solution: str, decimal_mark: DecimalMark) -> float | None
     # math-verify times out by a signal, which only the main thread can receive.
     timeout = _TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
     try:
-        golds = [gold for text in _readings(truth, true_number) if (gold := _parse_answer(text, timeout))]
+        golds = [gold for text in _interpretations(truth, true_number) if (gold := _parse_answer(text, timeout))]
         if not golds:
             return None
         if given:
             may_exclaim = given.endswith("!") and given[:-1].isdecimal() and not enclosed(reply)
-            texts = _readings(given, number) + [given[:-1]] * may_exclaim
+            texts = _interpretations(given, number) + [given[:-1]] * may_exclaim
             guesses = [_parse_answer(text, timeout) for text in texts]
         else:
             guesses = [_parse(latex.delimited(text), timeout) for text in latex.spellings(_STEPS.sub("", reply))]
@@ -132,7 +132,7 @@ def _final_answer(text: str) -> str | None:
     return latex.as_expression(_SENTENCE_END.split(line, maxsplit=1)[0] if line else text)
 
 
-def _readings(text: str, number: Number | None) -> list[str]:
+def _interpretations(text: str, number: Number | None) -> list[str]:
     if number is None:
         return latex.spellings(text)
     value = number.value
@@ -158,19 +158,19 @@ def _are_equal(gold: list[Any], guess: list[Any], timeout: int | None) -> bool:
     """math-verify rounds to 6 decimals and drops differences below 1e-15, so to it all small numbers are equal."""
     if not verify(gold, guess, timeout_seconds=timeout, raise_on_error=True):
         return False
-    sizes = time_limit(timeout)(lambda: [size for each in gold + guess for size in _sizes(each)])()
-    if (smallest := min(sizes, default=1)) >= _SMALL:
+    magnitudes = time_limit(timeout)(lambda: [size for each in gold + guess for size in _magnitudes(each)])()
+    if (smallest := min(magnitudes, default=1)) >= _SMALL:
         return True
     zeros = -Decimal(smallest).adjusted()
     return bool(verify(gold, guess, 5 + zeros, 15 + min(zeros, 5000), timeout_seconds=timeout, raise_on_error=True))
 
 
-def _sizes(expression: Any) -> Iterator[Decimal]:
-    """Of the terms and coefficients that are numbers other than 0."""
+def _magnitudes(expression: Any) -> Iterator[Decimal]:
+    """The absolute values of an expression's numeric terms and coefficients, except 0."""
     if getattr(expression, "is_number", False):
         if (size := abs(expression.doit().evalf())).is_Float and size:
             yield Decimal(str(size))
         if not expression.is_Add:
             return
     for part in list(expression) if getattr(expression, "is_Matrix", False) else getattr(expression, "args", ()):
-        yield from _sizes(part)
+        yield from _magnitudes(part)

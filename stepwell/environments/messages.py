@@ -8,7 +8,7 @@ Messages = list[dict[str, Any]]
 
 
 def as_messages(value: Any) -> Messages | None:
-    """None if it is not a list of messages. Content that is a list of text parts is joined, as chat templates do."""
+    """None if `value` is no list of messages. Content given as text parts is joined, as chat templates do."""
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         return None
     return [m if isinstance(m["content"], str) else m | {"content": "".join(map(_text, m["content"]))} for m in value]

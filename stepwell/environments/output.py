@@ -34,7 +34,7 @@ class Output:
         self._thread.start()
 
     def reset(self) -> None:
-        """The limit counts from here."""
+        """Starts counting towards the limit again."""
         self._lines = self._bytes = 0
 
     @property
@@ -42,7 +42,7 @@ class Output:
         return self._lines > self._limit.lines or self._bytes > self._limit.mebibytes * 2**20
 
     def finish(self) -> None:
-        """Once the process has ended. One that it started may still hold the pipe, so the wait is short."""
+        """Call this once the process has ended. A child of it may still hold the pipe, so the wait is short."""
         self._thread.join(1)
 
     @property

@@ -1,4 +1,4 @@
-"""Between text and token ids. Importing this imports torch, so the driver never does."""
+"""Converts between messages, text and token ids. Importing this imports torch, so the driver never does."""
 
 import json
 import re
@@ -13,14 +13,14 @@ from stepwell.environments.messages import Messages
 from stepwell.environments.tokenizer import has_only_tekken, load_tokenizer
 from stepwell.errors import BadInput
 
-PIECE = 2**16
-"""The most characters to tokenise before it is known that they are needed. Each takes some 250 bytes meanwhile."""
-_LONGEST_EXACT = 32 * PIECE
-"""A longer text that may or may not fit counts as too long."""
+CHUNK_CHARS = 2**16
+"""The most characters to tokenise before it is known that they are needed. Tokenising takes 250 bytes each."""
+_LONGEST_EXACT = 32 * CHUNK_CHARS
+"""The most characters to tokenise at once. A longer text whose estimate is near the limit counts as too long."""
 _TOKENS_PER_CUT = 16
-"""More than a cut through a text can add to its tokens, or take from them."""
+"""An upper bound on how much one chunk boundary changes a text's token count."""
 _MARKUP = re.compile(r"</?(think|answer|tool_call)>|\[/?THINK\]")
-_HOW_TO_CALL = (
+_TOOL_INSTRUCTIONS = (
     "You can use these tools:\n{}\nTo use one, write <tool_call>"
     '{{"name": "...", "arguments": {{...}}}}</tool_call> and stop. You then get its result.'
 )
@@ -53,13 +53,13 @@ class Prompter:
         arguments |= {"tools": self._tools} if tools and self._knows_tools else {}
         self._template = ChatTemplate(self._tokenizer, arguments, today or date.today())
         self.end_ids = _end_ids(model_dir) | ({self._tokenizer.eos_token_id} - {None})
-        """Every token that the model or its tokenizer calls an end."""
+        """Every end-of-sequence token of the model or its tokenizer."""
         special = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
         self._markup_ids = {i for i, text in special.items() if _MARKUP.fullmatch(text)}
         self._hidden_ids = {*special, *self._tokenizer.all_special_ids} - self._markup_ids
 
     def render(self, prompt: str | Messages, system_prompt: str | None) -> str:
-        """Through the chat template. A final assistant message is left open, for the model to continue."""
+        """Applies the chat template. A final assistant message is left open, for the model to continue."""
         return self._template.render(self._messages(prompt, system_prompt))
 
     def reply_prefix(self, prompt: str | Messages, system_prompt: str | None) -> str:
@@ -67,7 +67,7 @@ class Prompter:
         return self._template.reply_prefix(self._messages(prompt, system_prompt))
 
     def continuation(self, answer: Messages, last_id: int, room: int) -> list[int] | None:
-        """What stands between a reply that ended with `last_id` and the next.
+        """The token ids between a reply that ended with `last_id` and the next reply.
 
         None if it takes `room` tokens or more. No earlier text is tokenised again.
         """
@@ -80,17 +80,17 @@ class Prompter:
         if (found := self._template.after_reply(answer)) is None:
             raise BadInput("policy.tokenizer.chat_template: the template leaves earlier replies out. Give another.")
         text = found + ("" if self._tokenizer.chat_template else "\n\n")
-        if len(text) > PIECE and self._estimate(text, room + 2) > room + 1:
+        if len(text) > CHUNK_CHARS and self._estimate_length(text, room + 2) > room + 1:
             return None
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         ids = ids[1:] if ids[:1] == [last_id] and last_id in self.end_ids else ids
         return ids if len(ids) < room else None
 
     def lengths(self, texts: list[str], limit: int) -> list[int]:
-        """In tokens. For a text longer than `PIECE` it may be an estimate, but is on the right side of `limit`."""
-        short = [text for text in texts if len(text) <= PIECE]
+        """Token counts. Past `CHUNK_CHARS`, a count may be an estimate, but is on the right side of `limit`."""
+        short = [text for text in texts if len(text) <= CHUNK_CHARS]
         exact = map(len, self.encode(short) if short else [])
-        return [next(exact) if len(text) <= PIECE else self._estimate(text, limit) for text in texts]
+        return [next(exact) if len(text) <= CHUNK_CHARS else self._estimate_length(text, limit) for text in texts]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
@@ -101,20 +101,20 @@ class Prompter:
         return [ids if ids[:1] == bos else bos + ids for ids in encoded]
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens, but for those that rewards and tools look for, such as `</think>`."""
+        """Drops special tokens, except those that rewards and tools look for, such as `</think>`."""
         has_markup = not self._markup_ids.isdisjoint(ids)
         ids = [i for i in ids if i not in self._hidden_ids] if has_markup else ids
         return str(self._tokenizer.decode(ids, skip_special_tokens=not has_markup, clean_up_tokenization_spaces=False))
 
-    def _estimate(self, text: str, limit: int) -> int:
-        tokens = doubt = 0
-        for start in range(0, len(text), PIECE):
-            tokens, doubt = tokens + len(self.encode([text[start : start + PIECE]])[0]), doubt + _TOKENS_PER_CUT
-            if tokens - doubt >= limit:
-                return tokens * len(text) // min(start + PIECE, len(text))
-        if tokens + doubt < limit:
+    def _estimate_length(self, text: str, limit: int) -> int:
+        tokens = margin = 0
+        for start in range(0, len(text), CHUNK_CHARS):
+            tokens, margin = tokens + len(self.encode([text[start : start + CHUNK_CHARS]])[0]), margin + _TOKENS_PER_CUT
+            if tokens - margin >= limit:
+                return tokens * len(text) // min(start + CHUNK_CHARS, len(text))
+        if tokens + margin < limit:
             return tokens
-        return len(self.encode([text])[0]) if len(text) <= _LONGEST_EXACT else tokens + doubt
+        return len(self.encode([text])[0]) if len(text) <= _LONGEST_EXACT else tokens + margin
 
     def _messages(self, prompt: str | Messages, system_prompt: str | None) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -122,7 +122,7 @@ class Prompter:
             system_prompt, messages = messages[0]["content"], messages[1:]
         if self._tools and not self._knows_tools:
             listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
-            system_prompt = "\n\n".join(filter(None, [system_prompt, _HOW_TO_CALL.format(listed)]))
+            system_prompt = "\n\n".join(filter(None, [system_prompt, _TOOL_INSTRUCTIONS.format(listed)]))
         return [{"role": "system", "content": system_prompt}] * (system_prompt is not None) + messages
 
 

@@ -20,7 +20,7 @@ def is_metric_tag(tag: str) -> bool:
 
 
 class CallLog:
-    """Of one call. `names` holds the metrics of the function's earlier calls, so that their number stays bounded."""
+    """What one call logs. `names` holds the metrics of the function's earlier calls, to bound their number."""
 
     def __init__(self, label: str, names: set[str]) -> None:
         self._label, self._names = label, names
@@ -34,7 +34,7 @@ class CallLog:
             self._counts[name] += 1
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        """To the scorer's log. Numbers also make a metric."""
+        """Prints the values to the scorer's log. Numbers also become a metric."""
         values = list(values)
         print(f"reward {self._label}: {column} = {values!r:.2000}")
         for value in values:

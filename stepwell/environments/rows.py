@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.configs.inputs import RowsConfig
-from stepwell.environments.cells import BadRow, as_text, lettered, parsed
-from stepwell.environments.final_messages import are_clearly_starts, are_starts
+from stepwell.environments.cells import BadRow, as_text, lettered, parse_cell
+from stepwell.environments.final_messages import are_clearly_prefills, are_prefills
 from stepwell.environments.messages import Messages, as_messages
 from stepwell.errors import BadInput
 
@@ -29,15 +29,15 @@ _LETTERED = ":lettered"
 @dataclass(frozen=True)
 class Row:
     line: int
-    """Its place in its file, from 1."""
+    """The row's line in its file, from 1."""
     prompt: str | Messages
     answer: Any
-    """Text, even if it was typed as a number. A list or map stays as it is."""
+    """The true answer: text, even if it was typed as a number. A list or map stays as it is."""
     columns: dict[str, Any]
     dataset: str = ""
-    """Its dataset's name in a mixture."""
+    """The name of the row's dataset in a mixture."""
     file: str = ""
-    """Its file, where the source's own name does not tell it."""
+    """The row's file, if the source is a folder or a glob."""
 
 
 def too_deep(where: str) -> BadInput:
@@ -50,16 +50,16 @@ def column_names(settings: RowsConfig) -> frozenset[str]:
     return frozenset(name.strip().lower() for key in keys if key for name in (key, key.partition(".")[0]))
 
 
-class RowShape:
-    """Which columns to use. The first row of a file decides. `section` is where the recipe has the settings."""
+class RowParser:
+    """Reads one file's rows, with the columns that its first row has. `section` is the recipe key of `settings`."""
 
     def __init__(
         self, settings: RowsConfig, section: str, first: dict[str, Any], look_ahead: Callable[[], list[dict[str, Any]]]
     ) -> None:
         """`look_ahead` gives the few rows that follow the one being read."""
         self._settings, self._section, self._template = settings, section, settings.prompt_template
-        self._prompt_key = self._choose(first, "prompt_key", PROMPT_KEYS)
-        self._answer_key = self._choose(first, "answer_key", ANSWER_KEYS)
+        self._prompt_key = self._find_column(first, "prompt_key", PROMPT_KEYS)
+        self._answer_key = self._find_column(first, "answer_key", ANSWER_KEYS)
         self._joins_input = self._prompt_key == "instruction" and not settings.prompt_key
         self._needs_prompt = self._template is None or "prompt" in _fields(self._template)
         self._fields = self._fields_in(first)
@@ -81,7 +81,7 @@ class RowShape:
     def read(self, columns: dict[str, Any]) -> tuple[str | Messages, Any, dict[str, Any]]:
         """The prompt, the answer and the columns."""
         if tuple(columns) != self._names:
-            self._meet(columns)
+            self._index_columns(columns)
         if self._has_stray_spaces:
             columns = {name.strip(): value for name, value in columns.items()}
         prompt, answer = self._prompt_and_answer(columns)
@@ -100,7 +100,7 @@ class RowShape:
         elif self._joins_input and (extra := self._get(columns, "input")) not in (None, ""):
             prompt = f"{prompt}\n\n{as_text(extra)}"
         if self._template is not None:
-            prompt = self._apply(self._template, prompt, columns)
+            prompt = self._apply_template(self._template, prompt, columns)
         return prompt, as_text(answer) if isinstance(answer, (int, float)) else answer, columns
 
     def _prompt_and_answer(self, columns: dict[str, Any]) -> tuple[Any, Any]:
@@ -108,22 +108,22 @@ class RowShape:
         if self._prefers_verl_answer and (truth := _lookup(columns, _VERL_ANSWER)) not in (None, ""):
             answer = truth
         if isinstance(prompt, str) and "[" in prompt and _MESSAGES_AS_TEXT.match(prompt):
-            prompt = parsed(prompt)
+            prompt = parse_cell(prompt)
         return prompt, answer
 
     def _continues_final_messages(self, columns: dict[str, Any]) -> bool:
-        """The first row that ends with an assistant message decides, with the rows after it."""
+        """Decided once, from the first row that ends with an assistant message and the rows after it."""
         if self._continues is None:
             finals = []
             for row in (columns, *self._look_ahead()):
-                with suppress(BadRow):  # it is named when its turn comes
+                with suppress(BadRow):  # reported when that row is read
                     prompt, answer = self._prompt_and_answer(row)
                     if (final := _final_message(as_messages(prompt) or [])) is not None:
                         finals.append((final, as_text(answer).strip()))
             if str(self._prompt_key).lower() == "prompt":
-                self._continues = bool(self._answer_key) or are_clearly_starts([text for text, _ in finals])
+                self._continues = bool(self._answer_key) or are_clearly_prefills([text for text, _ in finals])
             else:
-                self._continues = bool(self._answer_key) and are_starts(finals)
+                self._continues = bool(self._answer_key) and are_prefills(finals)
         if self._continues is None:
             raise BadRow(
                 "the rows' final assistant messages may be whole replies, or the starts of replies. Set "
@@ -131,8 +131,8 @@ class RowShape:
             )
         return self._continues
 
-    def _meet(self, columns: dict[str, Any]) -> None:
-        """Looks at the names once for each run of rows that share them."""
+    def _index_columns(self, columns: dict[str, Any]) -> None:
+        """Checks the column names once for each run of rows that share them."""
         self._names = tuple(columns)
         self._spelling = {name.strip().lower(): name.strip() for name in columns}
         self._has_stray_spaces = any(name != name.strip() for name in columns)
@@ -142,7 +142,7 @@ class RowShape:
                 lost_by_stripping = name != name.strip() and name.strip() in columns
                 if lost_by_stripping or (name.strip() != other and other.lower() in used):
                     raise BadRow(f"has the column {other!r} twice, apart from letter case or spaces. Rename one.")
-        self._answer_key = self._answer_key or self._choose(columns, "answer_key", ANSWER_KEYS)
+        self._answer_key = self._answer_key or self._find_column(columns, "answer_key", ANSWER_KEYS)
         # verl's scripts often leave the source's own `answer` in the row, which is a whole solution in GSM8K.
         self._prefers_verl_answer = "reward_model" in self._spelling and not self._settings.answer_key
         if differing := self._fields ^ self._fields_in(columns):
@@ -153,7 +153,7 @@ class RowShape:
             return columns[key]
         return columns[self._spelling[key]] if key in self._spelling else key and _lookup(columns, key)
 
-    def _choose(self, row: dict[str, Any], setting: str, usual: tuple[str, ...]) -> str | None:
+    def _find_column(self, row: dict[str, Any], setting: str, usual: tuple[str, ...]) -> str | None:
         named: str | None = getattr(self._settings, setting)
         if named and _lookup(row, named, ...) is ...:
             raise BadRow(f"has no column {named!r}. Set {self._section}.{setting} to one of {', '.join(row):.500}.")
@@ -162,16 +162,16 @@ class RowShape:
     def _fields_in(self, row: dict[str, Any]) -> set[str]:
         return {name for name in _fields(self._template) - {"prompt"} if _lookup(row, name, ...) is not ...}
 
-    def _apply(self, template: str, prompt: str | Messages, columns: dict[str, Any]) -> str | Messages:
+    def _apply_template(self, template: str, prompt: str | Messages, columns: dict[str, Any]) -> str | Messages:
         if isinstance(prompt, str):
-            return self._fill(template, prompt, columns)
+            return self._fill_template(template, prompt, columns)
         last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=None)
         if last is None:
             raise BadRow("has no user message to apply the prompt template to.")
-        filled = prompt[last] | {"content": self._fill(template, prompt[last]["content"], columns)}
+        filled = prompt[last] | {"content": self._fill_template(template, prompt[last]["content"], columns)}
         return [*prompt[:last], filled, *prompt[last + 1 :]]
 
-    def _fill(self, template: str, prompt: str, columns: dict[str, Any]) -> str:
+    def _fill_template(self, template: str, prompt: str, columns: dict[str, Any]) -> str:
         def replace(match: re.Match[str]) -> str:
             escaped, name = match.groups()
             if (column := (name or "").removesuffix(_LETTERED)) in self._fields:
@@ -194,7 +194,7 @@ def _final_message(messages: Messages) -> str | None:
 def _lookup(row: Any, key: str, missing: Any = None) -> Any:
     """A column, whatever its letter case and stray spaces. A dotted key reaches into nested ones."""
     if isinstance(row, str) and row.startswith(('{"', "{'")):
-        row = parsed(row)
+        row = parse_cell(row)
     if not isinstance(row, dict):
         return missing
     if key in row:

@@ -1,4 +1,4 @@
-"""Tells what a source names: files, a hub dataset or a task."""
+"""Dispatches a data source to its reader: files, a hub dataset or a built-in task."""
 
 from collections.abc import Iterator
 from pathlib import Path

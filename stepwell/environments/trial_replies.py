@@ -8,7 +8,7 @@ from typing import Any
 from stepwell.environments.cells import as_text
 from stepwell.environments.rewards import Completion
 
-# A grader may insist on one of these marks, and is none the worse for it.
+# A correct grader may accept only one of these answer formats.
 _FORMS = (
     "@",
     "\\boxed{@}",
@@ -23,17 +23,17 @@ _WHOLE_PART = re.compile(r"(?<![\d.])\d+")
 _JSON_VALUE = re.compile(r'(?<=[:,] )(?:true|false|"(?=[^"]*"[,}\]]))|(?<=\[)"')
 
 
-def made_up_replies(sample: Completion) -> Iterator[list[str]]:
+def synthetic_replies(sample: Completion) -> Iterator[list[str]]:
     """A right reply and then wrong ones, in one form after another. The plainest is the answer itself."""
     truths = [text for truth in (sample.row.answer, sample.ground_truth) for text in _as_replies(truth, sample)]
     for form in _FORMS:
         for right in dict.fromkeys(truths or ["An answer."]):
-            yield [form.replace("@", text) for text in (right, *_wrong(right))]
+            yield [form.replace("@", text) for text in (right, *_wrong_answers(right))]
 
 
-def _wrong(right: str) -> list[str]:
-    """One is as long as the right one, if it can be, so that a length penalty hides no broken grader."""
-    zeros = "" if right.isdecimal() else "0"  # JSON allows no leading ones
+def _wrong_answers(right: str) -> list[str]:
+    """One wrong answer is as long as the right one, if possible, so that a length penalty hides no broken grader."""
+    zeros = "" if right.isdecimal() else "0"  # JSON allows no leading zeros
     if (longer := _WHOLE_PART.sub(lambda number: f"{number[0]}1".lstrip(zeros), right)) != right:
         return [longer, _WHOLE_PART.sub(lambda number: f"{int(number[0][0]) % 9 + 1}{number[0][1:]}", right)]
     other = _JSON_VALUE.sub(lambda value: {"true": "false", "false": "true"}.get(value[0], '"not '), right)
@@ -44,7 +44,7 @@ def _as_replies(truth: Any, sample: Completion) -> Iterator[str]:
     if truth in (None, ""):
         return
     yield (text := as_text(truth))
-    if isinstance(truth, list) and truth:  # of answers that are all right
+    if isinstance(truth, list) and truth:  # a list of accepted answers
         yield as_text(truth[0])
     if {"choices", "options"} & sample.row.columns.keys():
         yield from (letter for index, letter in enumerate(ascii_uppercase) if text == str(index))

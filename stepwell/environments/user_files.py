@@ -17,7 +17,7 @@ __path__: list[str] = []
 
 
 def run_file(source: str) -> ModuleType:
-    """From the source, never from cached bytecode, which can miss a quick fix. Its neighbours are importable."""
+    """Runs the file's source, never cached bytecode, which can miss a quick edit. Its folder joins `sys.path`."""
     file = Path(source).absolute()
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))

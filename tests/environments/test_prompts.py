@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from stepwell.configs.policy import TokenizerConfig
-from stepwell.environments.prompts import PIECE, Prompter
+from stepwell.environments.prompts import CHUNK_CHARS, Prompter
 from stepwell.environments.tokenizer import load_tokenizer
 from stepwell.errors import BadInput
 from tests.optional import require
@@ -153,11 +153,11 @@ def test_with_tekken_json_alone_a_prompt_has_mistral_common_s_tokens(mistral, mo
 
 def test_a_long_text_is_tokenised_only_as_far_as_its_limit_needs(folder, monkeypatch):
     prompter, seen = Prompter(folder, TokenizerConfig(chat_template="none")), []
-    assert prompter.lengths(["ab", "a" * (PIECE + 9)], PIECE + 11) == [3, PIECE + 10]
+    assert prompter.lengths(["ab", "a" * (CHUNK_CHARS + 9)], CHUNK_CHARS + 11) == [3, CHUNK_CHARS + 10]
     encode = prompter.encode
     monkeypatch.setattr(prompter, "encode", lambda texts: seen.extend(texts) or encode(texts))
     assert prompter.lengths(["a" * 15_000_000], 1024) == [pytest.approx(15_000_000, rel=0.001)]
-    assert sum(map(len, seen)) == PIECE
-    monkeypatch.setattr("stepwell.environments.prompts._LONGEST_EXACT", PIECE)
-    assert prompter.lengths(["a" * (PIECE + 9)], PIECE + 11)[0] >= PIECE + 11
-    assert max(map(len, seen)) == PIECE
+    assert sum(map(len, seen)) == CHUNK_CHARS
+    monkeypatch.setattr("stepwell.environments.prompts._LONGEST_EXACT", CHUNK_CHARS)
+    assert prompter.lengths(["a" * (CHUNK_CHARS + 9)], CHUNK_CHARS + 11)[0] >= CHUNK_CHARS + 11
+    assert max(map(len, seen)) == CHUNK_CHARS

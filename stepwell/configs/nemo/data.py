@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwell.configs.nemo.draft import Draft
 
-# By their name in lower case: the source, its usual split, and the answer's column where we would not find it.
+# NeMo RL's named datasets, in lower case: the source, its usual split, and the answer's column if it is an unusual one.
 _NAMED = {
     "openmathinstruct-2": ("nvidia/OpenMathInstruct-2:", "train_1M", "expected_answer"),
     "deepscaler": ("agentica-org/DeepScaleR-Preview-Dataset:", "train", None),
@@ -122,7 +122,7 @@ def _text(draft: Draft, key: str, path: str | None, is_template: bool = False) -
 
 
 def _reward(draft: Draft, env: str | None) -> str:
-    # Their script decides then, and a recipe that adds an environment to the base recipe's means that one.
+    # NeMo RL's script decides then, and a recipe that adds an environment to the base recipe's means that one.
     if env is None or (env == "math" and draft.get("grpo.max_rollout_turns", 1) > 1):
         names = [key.split(".")[1] for key in draft.theirs if key.startswith("env.") and key.count(".") > 1]
         env = next((name for name in names if name != "math"), "math")

@@ -1,4 +1,4 @@
-"""A translation in progress: what is left of their recipe, what is proposed for ours, and the notes."""
+"""A translation in progress: the NeMo RL settings that are left, the stepwell settings so far, and the notes."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -21,9 +21,9 @@ class Note:
 class Draft:
     file: Path
     theirs: dict[str, Any]
-    """Under dotted keys. Each is taken out as it is dealt with, so that none can be lost unnoticed."""
+    """NeMo RL's settings, by dotted key. Each is removed once it is translated, so that none is lost unnoticed."""
     ours: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    """Each value with the key that it came from."""
+    """stepwell's settings, by dotted key. Each value is paired with the NeMo RL key that it came from."""
     notes: list[Note] = field(default_factory=list)
 
     def take(self, key: str, default: Any = None) -> Any:
@@ -36,7 +36,7 @@ class Draft:
         return dict(whole) | {name.removeprefix(f"{key}."): self.theirs.pop(name) for name in inside}
 
     def skip_section(self, key: str, reason: str) -> None:
-        """For a section that has no effect in their recipe either."""
+        """Drops a section that has no effect in NeMo RL either."""
         if self.take(key) or self.take_section(key):
             self.notes.append(Note(f"{key} = ...: {reason}", changes_training=False))
 
@@ -56,6 +56,6 @@ class Draft:
         self.notes.append(Note(" ".join(text.split()), changes_training))
 
     def find(self, path: str) -> Path | None:
-        """Their paths start at the folder that NeMo RL is run in, which is usually above the recipe."""
+        """NeMo RL's paths start at the folder that it is run in, which is usually above the recipe."""
         found = (folder / path for folder in (*self.file.resolve().parents, Path.cwd()))
         return next((each for each in found if each.exists()), None)

@@ -9,7 +9,7 @@ _ADAMW = ("AdamW", "FusedAdam")
 
 
 def choose_engine(draft: Draft) -> str:
-    """The section of their training engine. The other engines' sections have no effect there either."""
+    """The section of the enabled training engine. The other engines' sections have no effect in NeMo RL either."""
     sections = [f"policy.{name}_cfg" for name in ("megatron", "automodel", "dtensor")]
     engine = next((name for name in sections if draft.theirs.get(f"{name}.enabled")), None)
     engine = engine or next((name for name in sections[1:] if any(key.startswith(name) for key in draft.theirs)), "")
@@ -46,7 +46,7 @@ def torch_optimizer(draft: Draft) -> None:
 
 
 def _torch_schedule(parts: list[dict[str, Any]], lr: float) -> tuple[dict[str, Any], bool]:
-    """Our settings, and whether they say it all. Missing arguments have torch's defaults."""
+    """The `policy.scheduler` settings, and whether they are exact. Missing arguments have torch's defaults."""
     milestones: list[int] = next((part["milestones"] for part in parts if "milestones" in part), [])
     phases = [(part["name"].rpartition(".")[2], part.get("kwargs") or {}) for part in parts if "name" in part]
     ours: dict[str, Any] = {}
@@ -87,7 +87,7 @@ def megatron_optimizer(draft: Draft) -> None:
 
 
 def layout(draft: Draft, engine: str) -> None:
-    """They give the cluster's size and fill it. We give the counts that fill it."""
+    """NeMo RL fills a cluster of a given size. This computes the numbers of ranks and replicas that fill it."""
     nodes, gpus = draft.take("cluster.num_nodes", 1), draft.take("cluster.gpus_per_node", 1)
     training = generating = nodes * gpus
     resources = draft.take_section("policy.generation.colocated.resources")

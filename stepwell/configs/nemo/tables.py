@@ -14,7 +14,7 @@ def _lora(name: str) -> dict[str, tuple[str, ...]]:
     return {f"policy.lora.{name}": (f"{ENGINE}.lora_cfg.{name}", f"{ENGINE}.peft.{name}")}
 
 
-# Ours, and their names for it, the newest first. Of two settings that contradict each other, the earlier stays.
+# Each stepwell key, and NeMo RL's names for it, the newest first. Of two contradictory settings, the earlier stays.
 NAMES: dict[str, tuple[str, ...]] = {
     **_same("grpo", "num_prompts_per_step num_generations_per_prompt max_num_steps max_num_epochs seed"),
     **_same("grpo.adv_estimator", "name minus_baseline"),
@@ -61,7 +61,7 @@ NAMES: dict[str, tuple[str, ...]] = {
 MAPS = ("policy.tokenizer.chat_template_kwargs", "policy.generation.vllm_kwargs")
 """Settings whose value is a map."""
 NULL_MEANS_NONE = ("policy.max_grad_norm", "checkpointing.keep_top_k", "grpo.max_num_epochs")
-"""For the other settings, null stands for the default."""
+"""Settings in which null turns the limit off. In all others, null stands for the default."""
 
 # Where NeMo RL's default, from its code or else its base recipe, is not ours.
 DEFAULTS: dict[str, Any] = {
@@ -77,7 +77,7 @@ DEFAULTS: dict[str, Any] = {
     "loss_fn.use_importance_sampling_correction": False,
 }
 
-# Their settings for what is fixed here: the value that we behave as, and what any other value means.
+# NeMo RL's settings for what is fixed here: the value that matches stepwell, and the note for any other value.
 FIXED: dict[str, tuple[Any, str]] = {
     "checkpointing.pretrained_checkpoint*": (None, "a run starts from `policy.model_name`"),
     "data.shuffle": (True, "rows are always shuffled"),
@@ -94,7 +94,7 @@ FIXED: dict[str, tuple[Any, str]] = {
     "*.moe_router_load_balancing_type": ("none", "there is no balancing loss"),
 }
 
-# Their settings that decide speed, memory, logging, validation or saving. Any other that is on may change training.
+# NeMo RL's settings for speed, memory, logging, validation or saving. Any other that is on may change training.
 _HARMLESS = """
     checkpointing.* logger.* cluster.* data_plane.* telemetry* *.checkpoint.* *env_vars* *port_range* *timeout*
     grpo.val_* grpo.max_val_samples grpo.calculate_advantages_on_gpu grpo.skip_reference_policy_logprobs_calculation

@@ -23,15 +23,15 @@ def translate(file: Path) -> tuple[dict[str, Any], list[Note]]:
     for key, text in unresolved.items():
         draft.note(key, text, "can't be resolved")
     try:
-        _propose(draft)
+        _translate_settings(draft)
     except (TypeError, ValueError, AttributeError, KeyError, ZeroDivisionError) as error:
         raise BadInput(f"{file}: has a value that NeMo RL could not use either: {error!r}") from None
-    settings = _accept(draft)
-    _note_the_rest(draft)
+    settings = _keep_valid(draft)
+    _note_untranslated(draft)
     return settings, list(dict.fromkeys(draft.notes))
 
 
-def _propose(draft: Draft) -> None:
+def _translate_settings(draft: Draft) -> None:
     _model(draft)
     engine = policy.choose_engine(draft)
     for ours, names in tables.NAMES.items():
@@ -98,15 +98,15 @@ def _loss(draft: Draft) -> None:
         draft.note(key, age, "batches are always one step old")
 
 
-def _accept(draft: Draft) -> dict[str, Any]:
-    """Adds the proposals one by one for as long as the recipe stays valid, so that its rules are stated only there."""
+def _keep_valid(draft: Draft) -> dict[str, Any]:
+    """Adds the translated settings one by one while the recipe stays valid, so that only `Recipe` states its rules."""
     accepted = {key: draft.ours[key][0] for key in _REQUIRED if key in draft.ours}
-    if problem := _problem(accepted):
+    if problem := _validation_error(accepted):
         raise BadInput(f"{draft.file}: its data section can't be translated: {problem}")
     while True:
         before, refused = len(accepted), {}
         for key, (value, _) in draft.ours.items():
-            if key not in accepted and (problem := _problem(accepted | {key: value})):
+            if key not in accepted and (problem := _validation_error(accepted | {key: value})):
                 refused[key] = problem
             else:
                 accepted[key] = value
@@ -119,7 +119,7 @@ def _accept(draft: Draft) -> dict[str, Any]:
     return _nested({key: accepted[key] for key in draft.ours if key in accepted})
 
 
-def _problem(flat: dict[str, Any]) -> str | None:
+def _validation_error(flat: dict[str, Any]) -> str | None:
     try:
         Recipe.model_validate(_nested(flat))
     except ValidationError as error:
@@ -127,7 +127,7 @@ def _problem(flat: dict[str, Any]) -> str | None:
     return None
 
 
-def _note_the_rest(draft: Draft) -> None:
+def _note_untranslated(draft: Draft) -> None:
     off = [key.removesuffix(".enabled") for key, on in draft.theirs.items() if key.endswith(".enabled") and on is False]
     for section in off:
         if section != "checkpointing":

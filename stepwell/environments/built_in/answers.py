@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 Marked = tuple[int, str]
-"""Where it starts, and what it holds. The greatest is the last."""
+"""A marked answer's offset and text, so that `max` gives the last."""
 
 _BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|[{}]")
 _EMPTY = re.compile(r"\s*\}")
@@ -40,7 +40,7 @@ def accepted(answer: Any) -> list[str]:
 
 
 def _last_box(text: str) -> list[Marked]:
-    """In one pass, since a model that repeats itself may open thousands of boxes and close none."""
+    """Finds the last box in one pass, since a looping model may open thousands of boxes and close none."""
     last: tuple[int, int, int] | None = None
     unclosed: list[re.Match[str]] = []
     for brace in _BRACE.finditer(text):

@@ -9,7 +9,7 @@ class BuiltIn(Section):
 
     @property
     def needs(self) -> list[str]:
-        """What every row must offer with these settings, besides the required arguments of `__call__`."""
+        """The columns that every row must have with these settings, besides the required arguments of `__call__`."""
         return []
 
     def check_row(self, row: Row, source: str, system_prompt: str | None = None) -> None:

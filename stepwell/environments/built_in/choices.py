@@ -11,7 +11,7 @@ from stepwell.environments.built_in.answers import final_answer
 from stepwell.environments.built_in.base import BuiltIn
 from stepwell.environments.built_in.reasoning import own_words, without_reasoning
 from stepwell.environments.built_in.text import plain
-from stepwell.environments.cells import BadRow, as_text, choice_items, choice_text, parsed
+from stepwell.environments.cells import BadRow, as_text, choice_items, choice_text, parse_cell
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
@@ -79,7 +79,7 @@ def _entries(choices: Any) -> tuple[list[str], list[str]]:
     """The choices' texts, and the labels that the row gives them, as ARC's rows do."""
     if isinstance(choices, str) and choices.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
-            choices = parsed(choices)
+            choices = parse_cell(choices)
     items = choice_items(choices) or []
     is_arc = isinstance(choices, dict) and isinstance(choices.get("text"), list)
     labels = choices.get("label") if is_arc else None

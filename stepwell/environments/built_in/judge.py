@@ -27,7 +27,7 @@ _VALUE = r"(-?\d+(?:\.\d+)?|(?:yes|no|true|false|correct|incorrect)\b)"
 _STATED = re.compile(rf"(?i)(?:\b(?:score|verdict|rating)[\"*\s]*(?:[:=>]|is\b)|\[\[)[\"*\s\[]*{_VALUE}")
 _BARE = re.compile(rf"(?i)[\s*]*{_VALUE}[\s*.]*")
 _WORDS = {"yes": 1.0, "true": 1.0, "correct": 1.0, "no": 0.0, "false": 0.0, "incorrect": 0.0}
-_WORTH_RETRYING = (408, 409, 429)
+_RETRYABLE_STATUSES = (408, 409, 429)
 
 
 class Judge(BuiltIn):
@@ -46,8 +46,8 @@ class Judge(BuiltIn):
     body: dict[str, JsonValue] = Field(default_factory=lambda: dict[str, JsonValue](temperature=0))
 
     _client: httpx.AsyncClient = PrivateAttr()
-    _slots: asyncio.Semaphore = PrivateAttr()
-    _turn: asyncio.Lock = PrivateAttr(default_factory=asyncio.Lock)
+    _semaphore: asyncio.Semaphore = PrivateAttr()
+    _rate_lock: asyncio.Lock = PrivateAttr(default_factory=asyncio.Lock)
     _not_before: float = PrivateAttr(0.0)
 
     @model_validator(mode="after")
@@ -60,7 +60,7 @@ class Judge(BuiltIn):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=self.max_concurrency)
         self._client = httpx.AsyncClient(headers=headers, timeout=self.request_timeout_s, limits=limits)
-        self._slots = asyncio.Semaphore(self.max_concurrency)
+        self._semaphore = asyncio.Semaphore(self.max_concurrency)
         return self
 
     @property
@@ -68,26 +68,26 @@ class Judge(BuiltIn):
         return _FIELD.findall(self.prompt_template)
 
     async def __call__(self, **sample: Any) -> float | None:
-        question = _FIELD.sub(lambda match: _as_text(sample[match[1]]), self.prompt_template)
+        question = _FIELD.sub(lambda match: _template_value(sample[match[1]]), self.prompt_template)
         with pause_timeout():
-            await self._slots.acquire()
+            await self._semaphore.acquire()
         try:
-            response = await self._ask(question)
+            response = await self._post_with_retries(question)
         finally:
-            self._slots.release()
+            self._semaphore.release()
         try:
             verdict = response.json()["choices"][0]["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ConnectionError(f"{redact(self.url)} is no chat endpoint: it sent {response.text!r:.200}") from None
-        return self._read(verdict) if isinstance(verdict, str) else None
+        return self._parse_verdict(verdict) if isinstance(verdict, str) else None
 
-    async def _ask(self, question: str) -> httpx.Response:
+    async def _post_with_retries(self, question: str) -> httpx.Response:
         url = httpx.URL(self.url)
         url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
         body = {**self.body, "model": self.model, "messages": [{"role": "user", "content": question}]}
         for attempt in range(self.max_retries + 1):
             await asyncio.sleep(self.backoff_s * 2 ** (attempt - 1) if attempt else 0)
-            await self._wait_for_a_turn()
+            await self._wait_for_rate_limit()
             try:
                 response = await self._client.post(url, json=body)
             except httpx.TransportError as error:
@@ -100,20 +100,20 @@ class Judge(BuiltIn):
                 problem += f". Put a valid key in ${self.api_key_env}"
             else:
                 problem += f" {response.text!r:.200}"
-            if not response.is_server_error and response.status_code not in _WORTH_RETRYING:
+            if not response.is_server_error and response.status_code not in _RETRYABLE_STATUSES:
                 break
             self._not_before = max(self._not_before, time.monotonic() + _retry_after(response))
         raise ConnectionError(f"the judge at {redact(self.url)} failed, in attempt {attempt + 1}: {problem}")
 
-    async def _wait_for_a_turn(self) -> None:
+    async def _wait_for_rate_limit(self) -> None:
         """The rate limit and a server's Retry-After hold back all requests. The lock keeps them in order."""
-        async with self._turn:
+        async with self._rate_lock:
             while (wait := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             if self.requests_per_minute:
                 self._not_before = time.monotonic() + 60 / self.requests_per_minute
 
-    def _read(self, verdict: str) -> float | None:
+    def _parse_verdict(self, verdict: str) -> float | None:
         values = _STATED.findall(verdict) or ([bare[1]] if (bare := _BARE.fullmatch(verdict)) else [])
         if not values:
             return None
@@ -122,14 +122,14 @@ class Judge(BuiltIn):
         return share if 0 <= share <= 1 else None
 
 
-def _as_text(value: Any) -> str:
+def _template_value(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
         return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in value)
     return str(value)
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """The header holds seconds or a date."""
+    """Seconds to wait. The Retry-After header holds seconds or a date."""
     text = response.headers.get("Retry-After", "")
     with suppress(ValueError):
         return float(text)

@@ -28,7 +28,7 @@ _DELIMITED = re.compile(
     r"(\$\$[^$]{1,2000}\$\$|(?<!\\)\$[^$\n]{1,500}\$|\\\[.{1,2000}?\\\]|\\\(.{1,500}?\\\))", re.DOTALL
 )
 _WITHOUT_SPACES = re.compile("[\u3000-\u9fff]+")
-"""Chinese and Japanese. math-verify finds no number that touches a letter."""
+"""Chinese and Japanese text, which has no spaces. math-verify finds no number that touches a letter."""
 _TEXT = r"\\(?:text|mbox|mathrm)\w{0,2} ?\{[^{}\n]*\}"
 _WORD = re.compile(rf"(?:{_TEXT}|[!#-9<-~])+")
 _NAME = re.compile(
@@ -55,7 +55,10 @@ _TIMES_AS_MUCH = re.compile(r"[\d.]+x (?:[a-z]{3,}er|more|less|as|the)\b")
 
 
 def spellings(text: str) -> list[str]:
-    """In LaTeX, with exact powers of ten: 4.1 as a float times 10^18 is not 41 * 10^17. Two, if 2e-1 stands in it."""
+    """The text as LaTeX, or two readings if it holds the like of 2e-1.
+
+    Powers of ten are made exact: 4.1 as a float times 10^18 is not 41 * 10^17.
+    """
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
     text = _PYTHON_POWER.sub(r"^{\1}", text.translate(PLAIN_CHARACTERS))
     text = re.sub(r"([√∛∜]) ?(\d+(?:\.\d+)?|[a-z])", r"\1{\2}", text).replace("√(", " sqrt(")
@@ -65,7 +68,7 @@ def spellings(text: str) -> list[str]:
 
 
 def delimited(prose: str) -> str:
-    """math-verify finds only arithmetic outside delimiters, so it would read 2\\sqrt{7} or 2x as 2."""
+    """Puts LaTeX delimiters around expressions. Without them, math-verify reads 2\\sqrt{7} or 2x as 2."""
     parts = _DELIMITED.split(_WITHOUT_SPACES.sub(r" \g<0> ", prose))
     parts[::2] = map(_with_delimiters, parts[::2])
     return "".join(parts)

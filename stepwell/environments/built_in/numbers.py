@@ -36,20 +36,20 @@ _DIGITS = {
 }
 _TWO_NUMBERS = re.compile(r"-?\d+,(?:0|[1-9]\d*)\.?")
 EULER = r"(?<![\w.])\d+e[-+][1-9](?![\d])"
-"""Such as 2e-1, which is 0.2 to a program and twice Euler's number less 1 in a book."""
+"""Matches text such as 2e-1, which is 0.2 to a program and twice Euler's number less 1 in a book."""
 
 
 class Number(NamedTuple):
     value: Decimal
     unit: str
     marks: str
-    """The decimal marks with which it can be read. With both, 12 means the same and 1,234 does not."""
+    """The decimal marks under which the text is a number. 12 is the same under both, and 1,234 is ambiguous."""
     is_ambiguous: bool
     may_be_an_expression: bool
-    """Such as 1,2, which may be two numbers."""
+    """Whether the text has another reading: 1,2 may be two numbers."""
 
     def equals(self, given: Decimal) -> bool:
-        """Exactly, but for the noise of a binary float, and for rounding to six or more decimals and digits."""
+        """Exact equality, apart from binary float noise and from rounding to six or more decimals and digits."""
         value = self.value
         if len(value.normalize(_EXACT).as_tuple().digits) >= 15 and (value != int(value) or _places(value) < 0):
             is_single = abs(value) < 1e38 and struct.unpack("f", struct.pack("f", value))[0] == float(value)
@@ -60,7 +60,7 @@ class Number(NamedTuple):
         return value == given or (is_precise and abs(long - short) * 2 <= Decimal(1).scaleb(-_places(short)))
 
     def is_written_as(self, text: str, decimal_mark: DecimalMark) -> bool:
-        """By a model, which may keep to the point whatever mark the data has."""
+        """Whether a model's `text` is this number. A model may write a decimal point whatever mark the data has."""
         readings = [read_number(text, mark) for mark in {None, decimal_mark if decimal_mark == "," else None}]
         return any(each and each.unit == self.unit and self.equals(each.value) for each in readings)
 

@@ -18,7 +18,7 @@ _TABLES = (".csv", ".tsv", ".txt")
 
 
 @dataclass
-class _Evidence:
+class _DecimalMarksSeen:
     ambiguous: Row | None = None
     with_comma: Row | None = None
     has_points: bool = False
@@ -29,7 +29,7 @@ class ReadsNumbers(BuiltIn):
 
     decimal_mark: DecimalMark = None
 
-    _files: dict[str, _Evidence] = PrivateAttr(default_factory=lambda: defaultdict(_Evidence))
+    _files: dict[str, _DecimalMarksSeen] = PrivateAttr(default_factory=lambda: defaultdict(_DecimalMarksSeen))
 
     def check_row(self, row: Row, source: str, system_prompt: str | None = None) -> None:
         if self.decimal_mark or row.answer is None:

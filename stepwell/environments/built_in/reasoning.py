@@ -14,7 +14,7 @@ TAG = re.compile(f"(?P<opening>{OPENING.pattern})|{_CLOSING.pattern}")
 
 
 def without_reasoning(turn: str) -> str:
-    """A closing tag with no opening one ends all that came before. A block left open runs to the end of the turn."""
+    """Drops reasoning blocks. A lone closing tag ends all before it, and an unclosed block runs to the end."""
     kept, start, is_open = list[str](), 0, False
     end = len(turn.rstrip())
     for tag in TAG.finditer(turn):

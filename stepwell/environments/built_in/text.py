@@ -70,12 +70,12 @@ class Format(BuiltIn):
 
 
 def environment(environment_reward: float) -> float:
-    """What `env.environment` gave over the conversation."""
+    """The sum of the rewards that `env.environment` gave during the conversation."""
     return environment_reward
 
 
 def plain(text: str, ignore_case: bool = True) -> str:
-    """Without spacing, bold type and a final full stop."""
+    """Normalises text for comparison: collapses spacing, and drops bold type and a final full stop."""
     text = " ".join(text.split())
     text = text.removesuffix(".").strip("*") or text
     return text.casefold() if ignore_case else text

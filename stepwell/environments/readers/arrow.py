@@ -18,14 +18,14 @@ BATCH_ROWS = 1024
 def read_parquet(file: Path) -> Records:
     from pyarrow import parquet
 
-    with _refusing(file, "Parquet"), parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
+    with _as_bad_input(file, "Parquet"), parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
         yield from read_batches(table.iter_batches(BATCH_ROWS, use_threads=False), str(file))
 
 
 def read_arrow(file: Path) -> Records:
     from pyarrow import ipc
 
-    with _refusing(file, "Arrow"), file.open("rb") as stream, ipc.open_stream(stream) as batches:
+    with _as_bad_input(file, "Arrow"), file.open("rb") as stream, ipc.open_stream(stream) as batches:
         yield from read_batches(batches, str(file))
 
 
@@ -43,7 +43,7 @@ def read_batches(batches: Iterable[Any], source: str) -> Records:
 
 
 @contextmanager
-def _refusing(file: Path, kind: str) -> Iterator[None]:
+def _as_bad_input(file: Path, kind: str) -> Iterator[None]:
     import pyarrow
 
     try:

@@ -33,7 +33,7 @@ def list_files(source: str, use: str, key: str) -> list[Path]:
 
 
 def splits_in(folder: Path, config: str | None, key: str) -> dict[str, list[Path]]:
-    """A folder that is not divided has all its files in a split whose name is empty."""
+    """Each split's files. A folder that is not divided has them all in a split whose name is empty."""
     if (folder / "dataset_dict.json").is_file() and not config:
         return {name: _saved_files(folder / name) for name in _listed(folder / "dataset_dict.json", "splits")}
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file() and not config:
@@ -56,7 +56,7 @@ def splits_in(folder: Path, config: str | None, key: str) -> dict[str, list[Path
 
 
 def _configs_of_card(folder: Path, files: set[Path]) -> dict[str, Config]:
-    """Those of which the copy has files."""
+    """The card's configs of which the folder holds any files."""
     found = {}
     for name, config in read_card(folder).items():
         splits = {split: [file for file in listed if file in files] for split, listed in config.splits.items()}

@@ -30,7 +30,7 @@ class HubDataset:
     config: str | None
     split: str | None
     key: str
-    """The setting that names it."""
+    """The recipe key that names the dataset, for error messages."""
 
     @classmethod
     def parse(cls, source: str, key: str) -> "HubDataset | None":
@@ -43,9 +43,9 @@ class HubDataset:
         return f"{self._repository}:{self.config or ''}"
 
     def splits(self) -> list[str]:
-        """Fetches no rows. Each split gets its folder here, so that all are known offline too."""
+        """Lists the splits without fetching rows. Each gets its cache folder here, so that all are known offline."""
         known = sorted(folder.name for folder in self._cache.glob("*"))
-        with self._explaining():
+        with self._as_bad_input():
             try:
                 builder = self._builder(None)
             except Exception:
@@ -60,7 +60,7 @@ class HubDataset:
     def read(self, use: str) -> Records:
         """The split that the source names, or else the usual one for that use."""
         split = choose_split(self.splits(), self.split, use, self.without_split, self.key)
-        with self._explaining():
+        with self._as_bad_input():
             try:
                 builder = self._builder(self._cache / split)
             except Exception:
@@ -94,7 +94,7 @@ class HubDataset:
         return builder
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_bad_input(self) -> Iterator[None]:
         import datasets
 
         try:

@@ -38,31 +38,31 @@ def read_json(lines: Iterator[str], file: str) -> Records:
             record, end = _decode(text) if text[0] == "{" else (None, 0)
         except (ValueError, RecursionError):
             record, end = None, 0
-        if record is None or end < len(text):  # the slower reader takes over, and words any error
-            yield from _Stream(chain([line], lines), file, number).records()
+        if record is None or end < len(text):  # the slower reader takes over, and reports any error
+            yield from _JsonStream(chain([line], lines), file, number).records()
             return
         yield number, record
 
 
-class _Stream:
-    """Holds little more than one row of the text at a time."""
+class _JsonStream:
+    """An incremental parser that buffers little more than one row."""
 
     def __init__(self, lines: Iterator[str], file: str, line: int) -> None:
         self._lines, self._file, self._line = lines, file, line
         self._text, self._at = "", 0
 
     def records(self) -> Records:
-        while sign := self._peek():
-            if sign != "[":
+        while character := self._peek():
+            if character != "[":
                 yield self._line, self._object()
                 continue
             self._at += 1
-            while (sign := self._peek()) not in ("]", ""):
+            while (character := self._peek()) not in ("]", ""):
                 yield self._line, self._object()
                 if self._peek() not in (",", "]", ""):
                     raise self._invalid("a comma is missing before this row")
                 self._at += self._peek() == ","
-            if not sign:
+            if not character:
                 raise self._invalid("the array is never closed, so the file may be cut short")
             self._at += 1
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from stepwell.errors import BadInput
 
 SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev", "test")}
-"""What a split may be called, the best first."""
+"""The names that each split may have, in order of preference."""
 
 
 def choose_split(splits: Collection[str], named: str | None, use: str, source: str, key: str) -> str:

@@ -22,7 +22,7 @@ class _Header:
     cells: list[str]
     line: int
     known: int
-    """How many of its cells are names that we look for."""
+    """How many of the cells are column names that a row may be asked for."""
 
     @property
     def filled(self) -> int:

@@ -1,1 +1,1 @@
-"""What is tried before any worker starts, so that bad input is refused at once."""
+"""Preflight checks, which run before any worker starts so that bad input is refused at once."""

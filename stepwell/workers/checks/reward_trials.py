@@ -14,25 +14,25 @@ from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.grader import Grader
 from stepwell.environments.prompts import Prompter
 from stepwell.environments.rewards import Completion, Rewards
-from stepwell.environments.trial_replies import made_up_replies
+from stepwell.environments.trial_replies import synthetic_replies
 from stepwell.errors import BadInput, RewardRaised, RunFailed
 
 Depth = Literal["quick", "full"]
 """`quick`, for `train`, ends at the first score, and leaves a slow or failing reward to the run's own retries."""
 
 _ROWS = 8
-_MOST_ROWS = 64
-"""While some function has given no score."""
-_PATIENCE_S = 10
-"""After this, no further row or form of reply is begun."""
+_MAX_ROWS = 64
+"""Rows to try while some function has given no score. Otherwise `_ROWS` are enough."""
+_TIME_BUDGET_S = 10
+"""Seconds after which no further row or reply format is tried."""
 _QUICK_TIMEOUT_S = 2
-_TOKENISED = 2**16
-"""Characters of a reply. An answer may hold megabytes of test cases, which would take gigabytes to tokenise."""
+_MAX_TOKENISED_CHARS = 2**16
+"""Replies are cut to this: an answer may hold megabytes of test cases, which would take gigabytes to tokenise."""
 
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A right reply to a row, and the scores of that and then of wrong ones."""
+    """A right reply to a row. Each tag in `scores` lists that reply's score, and then those of wrong replies."""
 
     right: Completion
     scores: dict[str, list[Any]]
@@ -59,10 +59,10 @@ def try_rewards(
     dataset, first = Dataset(data, "train"), 0
     for count in [part.rows for part in info.parts] or [info.rows]:
         # At random, since tasks may alternate or follow each other.
-        others = random.Random(0).sample(range(first + 1, first + count), min(count, _MOST_ROWS) - 1)
+        others = random.Random(0).sample(range(first + 1, first + count), min(count, _MAX_ROWS) - 1)
         samples = (Completion(row, info.source_of(row)) for i in [first, *others] for row in dataset.take([i]))
         name, first = dataset.take([first])[0].dataset, first + count
-        trial = _Trial(recipe.envs[name], rewards[name], prompter, depth)
+        trial = _DatasetTrial(recipe.envs[name], rewards[name], prompter, depth)
         try:
             trial.run(samples, recipe.extra)
         except (RewardRaised, RunFailed) as error:
@@ -75,8 +75,8 @@ def try_rewards(
     return found
 
 
-class _Trial:
-    """Of one dataset."""
+class _DatasetTrial:
+    """Scores synthetic replies to one dataset's rows, and reports what looks wrong."""
 
     def __init__(self, env: EnvConfig, rewards: Rewards, prompter: Prompter, depth: Depth) -> None:
         self._env, self._prompter, self._is_quick = env, prompter, depth == "quick"
@@ -84,14 +84,14 @@ class _Trial:
         graders = [f"rewards/{name}" for name, each in rewards.functions.items() if each.signature.grades_the_answer]
         self._graders = [tag for tag in graders if self._tags[tag].weight >= 0]
         self._rows: list[list[_Attempt]] = []
-        self._deadline = time.monotonic() + _PATIENCE_S
+        self._deadline = time.monotonic() + _TIME_BUDGET_S
 
     def run(self, samples: Iterator[Completion], extra: dict[str, Any]) -> None:
         limit_s = min(self._env.timeout_s, _QUICK_TIMEOUT_S) if self._is_quick else self._env.timeout_s
         with closing(Grader(self._env.model_copy(update={"timeout_s": limit_s}), extra, is_trial=True)) as grader:
             for sample in samples:
                 self._rows.append(self._try_row(grader, sample))
-                if self._has_seen_enough():
+                if self._is_done():
                     return
 
     def refuse_if_unscorable(self) -> None:
@@ -105,7 +105,7 @@ class _Trial:
 
     def report(self, dataset: str) -> dict[str, list[Any]]:
         """Each function's scores are those of the first row that it scored."""
-        best, scores, trials = [max(row, key=self._merit) for row in self._rows], [], []
+        best, scores, trials = [max(row, key=self._rank) for row in self._rows], [], []
         for tag in self._tags:
             shown = next((attempt for attempt in best if attempt.is_scored(tag)), best[0])
             (right, wrong), which = shown.scores[tag][:2], {"dataset": dataset, "reward": tag.removeprefix("rewards/")}
@@ -114,10 +114,10 @@ class _Trial:
         return {"reward_scores": scores, "reward_trials": trials, "warnings": list(self._warnings(best))}
 
     def _try_row(self, grader: Grader, sample: Completion) -> list[_Attempt]:
-        """In one form of reply after another, until the rewards take one as they should."""
+        """Tries one reply format after another, until the rewards prefer the right reply to the wrong ones."""
         attempts: list[_Attempt] = []
-        for texts in made_up_replies(sample):
-            encoded = self._prompter.encode([text[:_TOKENISED] for text in texts])
+        for texts in synthetic_replies(sample):
+            encoded = self._prompter.encode([text[:_MAX_TOKENISED_CHARS] for text in texts])
             replies = [replace(sample, text=text, ids=ids) for text, ids in zip(texts, encoded, strict=True)]
             try:
                 attempts.append(attempt := _Attempt(replies[0], grader.score(replies)))
@@ -125,28 +125,28 @@ class _Trial:
                 if not attempts:
                     raise
                 break  # the other forms are only guesses at what the rewards expect
-            is_settled = attempt.is_scored() and (self._is_quick or not self._doubted(attempt))
+            is_settled = attempt.is_scored() and (self._is_quick or not self._failing_tags(attempt))
             if is_settled or any(attempt.scores["timed_out"]) or time.monotonic() > self._deadline:
                 break
         return attempts
 
-    def _has_seen_enough(self) -> bool:
+    def _is_done(self) -> bool:
         attempts = [attempt for row in self._rows for attempt in row]
         if time.monotonic() > self._deadline or any(attempts[-1].scores["timed_out"]):
             return True
         tags, rows = (["reward"], 1) if self._is_quick else (["reward", *self._tags], _ROWS)
         return len(self._rows) >= rows and all(any(each.is_scored(tag) for each in attempts) for tag in tags)
 
-    def _doubted(self, attempt: _Attempt) -> list[str]:
+    def _failing_tags(self, attempt: _Attempt) -> list[str]:
         """The functions that read the answer and don't prefer it, or else the sum of all, if that doesn't."""
         if attempt.right.ground_truth in (None, "") or self._env.environment:
             return []
         tags = [tag for tag in self._graders if attempt.is_scored(tag)]
-        doubted = [tag for tag in tags if not attempt.prefers_right(tag)]
-        return doubted or (["reward"] if attempt.is_scored() and not attempt.prefers_right("reward") else [])
+        failing = [tag for tag in tags if not attempt.prefers_right(tag)]
+        return failing or (["reward"] if attempt.is_scored() and not attempt.prefers_right("reward") else [])
 
-    def _merit(self, attempt: _Attempt) -> tuple[bool, int]:
-        return attempt.is_scored(), -len(self._doubted(attempt))
+    def _rank(self, attempt: _Attempt) -> tuple[bool, int]:
+        return attempt.is_scored(), -len(self._failing_tags(attempt))
 
     def _warnings(self, best: list[_Attempt]) -> Iterator[str]:
         def on(rows: list[_Attempt]) -> str:
@@ -159,7 +159,7 @@ class _Trial:
         elif idle := [tag for tag in self._tags if not any(attempt.is_scored(tag) for attempt in best)]:
             yield f"reward {self._tags[idle[0]].function} returned None {on(best)}, so it may never count."
         for tag in ("reward", *self._graders):
-            if rows := [attempt for attempt in best if tag in self._doubted(attempt)]:
+            if rows := [attempt for attempt in best if tag in self._failing_tags(attempt)]:
                 functions = self._tags.values() if tag == "reward" else [self._tags[tag]]
                 right, wrong = (
                     "None" if score is None else f"{score:.4g}" for score in rows[0].against_best_wrong(tag)

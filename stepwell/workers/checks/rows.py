@@ -10,16 +10,16 @@ from typing import Any
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.episodes import Episode, World
-from stepwell.environments.prompts import PIECE, Prompter
+from stepwell.environments.prompts import CHUNK_CHARS, Prompter
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, StepwellError
 from stepwell.records.schema import Inputs
 
 NUM_EXAMPLES = 3
-_SAMPLE = 2000
+_SAMPLE_ROWS = 2000
 """About this many rows of each split are always tokenised, for the distribution of lengths."""
-_SLACK = 8
+_SLACK_PER_MESSAGE = 8
 
 
 class RowChecks:
@@ -28,7 +28,7 @@ class RowChecks:
         self._system_prompts = {each.name: each.system_prompt for each in recipe.data.datasets}
 
     def lengths(self, inputs: Inputs, data: Path) -> dict[str, int]:
-        """Of the prompts. Refuses those that leave no room for a reply."""
+        """Percentiles of the prompts' lengths. Refuses a prompt that leaves no room for a reply."""
         limit, sampled, longest = self._recipe.policy.max_total_sequence_length, [], 0
         for split, info in inputs.data.items():
             too_long: list[tuple[str, int, int]] = []
@@ -40,7 +40,7 @@ class RowChecks:
                 too_long += [(where, line, length)] * (length >= limit)
             if too_long:
                 (where, _, length), others = too_long[0], ", ".join(str(line) for _, line, _ in too_long[1:11])
-                about = "about " * (length > PIECE // 8)  # a text of more than a piece is estimated
+                about = "about " * (length > CHUNK_CHARS // 8)  # the length of a text of several chunks is an estimate
                 raise BadInput(
                     f"{where}: the prompt has {about}{length} tokens, which leaves no room for "
                     f"a reply within policy.max_total_sequence_length ({limit}). Raise that above {longest}, or "
@@ -68,12 +68,12 @@ class RowChecks:
 
     def _measure(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[str, int, int, bool]]:
         """Each prompt's place, line and tokens, and whether it is in the sample. Little text is held at a time."""
-        limit, rows = self._recipe.policy.max_total_sequence_length, self._worth_tokenising(dataset, info)
+        limit, rows = self._recipe.policy.max_total_sequence_length, self._rows_to_tokenise(dataset, info)
         while True:
             chunk, size = [], 0
             for row, is_sampled in rows:
                 chunk.append((_where(row, info), row.line, text := self._render(row, info), is_sampled))
-                if (size := size + len(text) + 1) > 4 * PIECE:
+                if (size := size + len(text) + 1) > 4 * CHUNK_CHARS:
                     break
             if not chunk:
                 return
@@ -81,20 +81,20 @@ class RowChecks:
             for (where, line, _, is_sampled), length in zip(chunk, lengths, strict=True):
                 yield where, line, length, is_sampled
 
-    def _worth_tokenising(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
-        """And whether it is in the sample. No token is shorter than a byte, so a short enough text surely fits."""
-        every, limit = info.rows // _SAMPLE + 1, self._recipe.policy.max_total_sequence_length
-        frames: dict[object, int] = {}
+    def _rows_to_tokenise(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
+        """The sampled rows (True), and others that may be too long (False): no token is shorter than a byte."""
+        every, limit = info.rows // _SAMPLE_ROWS + 1, self._recipe.policy.max_total_sequence_length
+        overheads: dict[object, int] = {}
         for index, row in enumerate(dataset):
             prompt = row.prompt
             roles, text = (None, prompt) if isinstance(prompt, str) else _roles_and_text(prompt)
             kind = row.dataset, roles, tuple(row.columns), row.answer in (None, "")
-            if kind not in frames:
+            if kind not in overheads:
                 self._rewards[row.dataset].check(row, info.source_of(row))
                 bare = "?" if isinstance(prompt, str) else [message | {"content": "?"} for message in prompt]
-                frame = self._render(replace(row, prompt=bare), info, reset=False)
-                frames[kind] = self._prompter.lengths([frame], limit)[0] + _SLACK * len(roles or "?")
-            if index % every == 0 or frames[kind] + len(text.encode()) >= limit:
+                empty = self._render(replace(row, prompt=bare), info, reset=False)
+                overheads[kind] = self._prompter.lengths([empty], limit)[0] + _SLACK_PER_MESSAGE * len(roles or "?")
+            if index % every == 0 or overheads[kind] + len(text.encode()) >= limit:
                 yield row, index % every == 0
 
     def _render(self, row: Row, info: DatasetInfo, *, reset: bool = True) -> str:
