@@ -19,7 +19,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _OTHER_CODE_PAGE = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}")
 
 # Unlike an exception, this lets the reader tell the line. Unlike U+FFFD, it never stands in valid text.
-codecs.register_error("stepwell.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("stepwell.nul", lambda error: ("\0", error.end))
 
 
 def too_large(where: str) -> BadInput:
