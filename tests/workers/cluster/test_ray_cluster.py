@@ -9,11 +9,11 @@ from tests.network import Lan
 
 SCRIPT = """
 import ray
-from stepwell.configs.operations import Cluster
+from stepwell.configs.operations import ClusterConfig
 from stepwell.workers.cluster.ray_cluster import RayCluster
 
 for _ in range(2):
-    with RayCluster(Cluster()) as cluster:
+    with RayCluster(ClusterConfig()) as cluster:
         cluster.connect()
         print(ray.get(ray.remote(num_cpus=0)(ray.util.get_node_ip_address).remote()), ray.util.get_node_ip_address())
         print(ray.get_runtime_context().runtime_env)
@@ -35,15 +35,15 @@ OTHER_VERSION = """
 import sys
 import ray
 from stepwell import BadInput
-from stepwell.configs.operations import Cluster
+from stepwell.configs.operations import ClusterConfig
 from stepwell.workers.cluster.ray_cluster import RayCluster
 
-with RayCluster(Cluster()) as theirs:
+with RayCluster(ClusterConfig()) as theirs:
     theirs.connect()
     address, ray.__version__ = ray.get_runtime_context().gcs_address, "2.9.0"
     ray.shutdown()
     try:
-        with RayCluster(Cluster(address=address)) as ours:
+        with RayCluster(ClusterConfig(address=address)) as ours:
             ours.connect()
     except BadInput as error:
         print(error)
@@ -52,11 +52,11 @@ with RayCluster(Cluster()) as theirs:
 FROZEN = """
 import os, psutil, ray, time
 from stepwell import RunFailed
-from stepwell.configs.operations import Cluster
+from stepwell.configs.operations import ClusterConfig
 from stepwell.workers.cluster.ray_cluster import RayCluster
 from stepwell.workers.cluster.ray_placement import live_nodes
 
-with RayCluster(Cluster()) as cluster:
+with RayCluster(ClusterConfig()) as cluster:
     os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "3"
     cluster.connect()
     (gcs,) = [each for each in psutil.Process().children(recursive=True) if each.name() == "gcs_server"]
