@@ -1,4 +1,4 @@
-"""Which worker goes where. A slot is one GPU, or on CPUs one place on a node."""
+"""Which worker goes where. A slot is one GPU, or on CPUs one rank's share of a node."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ class Slot:
     node: str
     gpu: str | None
     bundle: int
-    """Its index in its node's placement group."""
+    """The slot's index in its node's placement group."""
 
 
 def sort_slots(slots: Iterable[Slot]) -> list[Slot]:
@@ -29,13 +29,15 @@ def sort_slots(slots: Iterable[Slot]) -> list[Slot]:
 
 @dataclass(frozen=True)
 class Request:
+    """The resources that a run asks the cluster for."""
+
     per_node: tuple[int, ...]
     """The number of slots on each node."""
     gpus: bool
     sizes: Mapping[RoleName, int]
     """The number of workers of each role."""
     span: int = 1
-    """The slots of one generator."""
+    """The number of slots that one generator takes: its tensor-parallel size."""
 
     @property
     def shares_gpus(self) -> bool:

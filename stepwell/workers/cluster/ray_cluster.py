@@ -16,18 +16,17 @@ from stepwell.configs.operations import ClusterConfig
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
 from stepwell.processes.supervisor import Service
-from stepwell.workers.cluster.ray_gcs import connecting, disconnected, knock
+from stepwell.workers.cluster.ray_gcs import check_port_open, connecting, disconnected
 
-# Ray keeps the token for the life of the process.
-_ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or, under `uv run`, it uploads the current folder
+_ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray uploads the current folder under `uv run`
 _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
     "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    # Or Ray's processes write their titles over their environment, by which a lease finds those that are orphaned.
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # drawn once, as Ray keeps its token for the life of the process
+    # Otherwise Ray's processes write their titles over their environment, which is how a lease finds orphans.
     "SPT_NOENV": "1",
     "RAY_worker_niceness": "0",
-    # Or freed shared memory stays taken for up to a second, and the next write needs new pages.
+    # Otherwise freed shared memory stays taken for up to a second, and the next write needs new pages.
     "RAY_free_objects_period_milliseconds": "0",
     "RAY_free_objects_batch_size": "1",
 }
@@ -64,51 +63,41 @@ class RayCluster:
     def connect(self) -> None:
         import ray
 
+        from stepwell.workers.cluster.ray_private import init_options
+
         if self._already_connected:
             return
-        _override_constants(self.is_private)
+        address, options = str(self._address), init_options(is_private=self.is_private)
         if self._head:
             head, address_file = self._head
             head.wait_until(address_file.exists)
-            address, options = address_file.read_text(), {"_node_ip_address": "127.0.0.1"}
-        else:
-            address, options = str(self._address), {}
+            address = address_file.read_text()
         self._cleanup.callback(disconnected)
         self._cleanup.callback(ray.shutdown)
         try:
             if address.startswith("ray://"):
                 raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
-            knock(address)
+            check_port_open(address)
             with _keeping_sigterm_handler(), connecting(redact(address), is_private=self.is_private):
-                ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)  # type: ignore[arg-type]
+                ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
         except RuntimeError as error:
             cause = " ".join(str(error).split())
-            remedy = "Start the cluster from the environment that stepwell is in, or install its versions here"
-            raise BadInput(
-                f"can't join the Ray cluster at {redact(address)}: {cause}\n"
-                f"{remedy if 'mismatch' in cause else 'Check the cluster'}, "
-                "or unset cluster.address and RAY_ADDRESS to use a private one."
-            ) from None
+            reinstall = "Start the cluster from the environment that stepwell is in, or install its versions here"
+            raise _cannot_join(address, cause, reinstall if "mismatch" in cause else "Check the cluster") from None
         except (OSError, ValueError, ray.exceptions.RayError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise BadInput(
-                f"can't join the Ray cluster at {redact(address)}: {cause}\n"
-                "Start it, or unset cluster.address and RAY_ADDRESS to use a private one."
-            ) from None
+            raise _cannot_join(address, str(error).strip().partition("\n")[0], "Start it") from None
 
 
-def _override_constants(is_private: bool) -> None:
-    """Ray reads two of our variables on import, and the program or a library may have imported it already."""
-    from ray._private import ray_constants
-
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    if is_private:
-        ray_constants.ENABLE_RAY_CLUSTER = False
+def _cannot_join(address: str, cause: str, remedy: str) -> BadInput:
+    return BadInput(
+        f"can't join the Ray cluster at {redact(address)}: {cause}\n"
+        f"{remedy}, or unset cluster.address and RAY_ADDRESS to use a private one."
+    )
 
 
 @contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """`ray.init` replaces it."""
+    """`ray.init` installs its own SIGTERM handler. This puts the program's back."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

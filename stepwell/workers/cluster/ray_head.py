@@ -8,19 +8,12 @@ import sys
 from pathlib import Path
 
 import ray
-import ray._private.node
-import ray._private.services
+
+from stepwell.workers.cluster.ray_private import start_minimal_head
 
 
 def _main(folder: Path) -> None:
-    # Ray starts its dashboard process even with include_dashboard=False, and that process asks cloud
-    # metadata addresses even with usage statistics off. Actors work without it.
-    ray._private.services.start_api_server = lambda *args, **kwargs: (None, None)
-    # Nothing scales this cluster or reads its workers' output, and each of these processes wakes all the time.
-    for name in ("start_monitor", "start_log_monitor"):
-        setattr(ray._private.node.Node, name, lambda self: None)
-    # Our actors reserve no CPUs, and Ray would start an idle process for each one that it is told of.
-    ray.init("local", num_cpus=0, include_dashboard=False, log_to_driver=False, _temp_dir=str(folder))
+    start_minimal_head(folder)
     (folder / "starting").write_text(ray.get_runtime_context().gcs_address)
     (folder / "starting").rename(folder / "address")
     while True:

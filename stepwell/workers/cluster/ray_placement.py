@@ -1,4 +1,4 @@
-"""Reserves slots on a Ray cluster, with a placement group per node, so that a lost node is replaced by itself."""
+"""Reserves slots on a Ray cluster, with a placement group per node, so that a lost node is replaced alone."""
 
 import time
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots
-from stepwell.workers.cluster.ray_futures import as_future
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
+from stepwell.workers.cluster.ray_private import as_future
 from stepwell.workers.cluster.roles import RoleName
 
-# Just enough to keep workers off a node that offers no CPUs, such as a head. They use all cores, in turns.
+# Just enough to keep workers off a node that offers no CPUs, such as a head. Workers share all of a node's cores.
 _CPU_BUNDLE = {"CPU": 0.01}
 _GPU_SHARE = 0.25
-"""Of a slot's GPU. The trainer, the reference and a generator may all need a share."""
+"""The fraction of a GPU that each actor reserves, so that a trainer, a reference and a generator can colocate."""
 _MODEL_ROLES = ("trainer", "reference", "generator")
 
 
@@ -43,12 +43,12 @@ class RayPlacement:
         self._deadline_s, self._is_private = recipe.recovery.deadlines.placement, is_private
         self.request = plan_request(sizes, recipe, self._node_gpus())
         apart = f" on separate GPUs ({recipe.why_separate_gpus})" if recipe.why_separate_gpus else ""
-        self._asked = f"the run asks for {self.request}{apart * self.request.gpus}"
+        self._request_text = f"the run asks for {self.request}{apart * self.request.gpus}"
         self._groups: dict[str, PlacementGroup] = {}
         self.slots: list[Slot] = []
         if is_private and not self.request.fits(self._node_gpus()):
             raise BadInput(
-                f"{self._asked}, but this machine is {describe_nodes(self._node_gpus())}. "
+                f"{self._request_text}, but this machine is {describe_nodes(self._node_gpus())}. "
                 "Ask for less in policy.parallel and cluster, or join a cluster with cluster.address."
             )
         if is_private and not self.request.gpus:  # nothing to reserve or to order
@@ -69,7 +69,7 @@ class RayPlacement:
         return [slot.gpu for slot in self.slots[first : first + count] if slot.gpu and role in _MODEL_ROLES]
 
     def options(self, role: RoleName, rank: int) -> dict[str, Any]:
-        """For an actor."""
+        """The Ray options that schedule this worker's actor on its slot."""
         slot = self.slot_of(role, rank)
         if slot.gpu is None or role not in _MODEL_ROLES:
             return {"scheduling_strategy": NodeAffinitySchedulingStrategy(slot.node, soft=False)}
@@ -83,28 +83,28 @@ class RayPlacement:
         if self._is_private:
             return
         # Ray takes a while to call a node dead. Until then a task sent there waits.
-        probes = {node: run_on_node(node, _is_there) for node in self._groups}
+        probes = {node: run_on_node(node, _no_op) for node in self._groups}
         wait(probes.values(), self._deadline_s)
         deadline = time.monotonic() + self._deadline_s
         for lost in [node for node in probes if node not in live_nodes()]:
             _release(self._groups.pop(lost))
-            places = [i for i, slot in enumerate(self.slots) if slot.node == lost]
-            for place, slot in zip(places, sort_slots(self._reserve(len(places), deadline)), strict=True):
-                self.slots[place] = slot
+            indices = [i for i, slot in enumerate(self.slots) if slot.node == lost]
+            for index, slot in zip(indices, sort_slots(self._reserve(len(indices), deadline)), strict=True):
+                self.slots[index] = slot
 
     def close(self) -> None:
         while self._groups:
             _release(self._groups.popitem()[1])
 
     def _reserve(self, size: int, deadline: float) -> list[Slot]:
-        """On one more node."""
+        """Reserves `size` slots on a node that has none yet, and learns each slot's GPU."""
         bundle = {"GPU": 1.0} if self.request.gpus else _CPU_BUNDLE
         elsewhere = [{"ray.io/node-id": f"!in({','.join(self._groups)})"}] * size if self._groups else None
         group = ask_gcs(placement_group, [bundle] * size, "STRICT_PACK", bundle_label_selector=elsewhere)
         try:
             while not ask_gcs(group.wait, 0.5):
                 if time.monotonic() > deadline:
-                    raise self._unmet()
+                    raise self._placement_timeout()
         except BaseException:
             _release(group)
             raise
@@ -120,13 +120,13 @@ class RayPlacement:
             raise RunFailed(f"Ray's node {node[:8]} gave GPUs but ran no task on them. Is stepwell installed there?")
         return [Slot(node, call.result(), index) for index, call in enumerate(calls)]
 
-    def _unmet(self) -> RunFailed:
+    def _placement_timeout(self) -> RunFailed:
         free = ask_gcs(ray.available_resources).get("GPU", 0) + sum(
             group.bundle_count for group in self._groups.values()
         )
         in_use = f" ({free:g} of its GPUs are not in use by others)" if self.request.gpus else ""
         return RunFailed(
-            f"{self._asked}, but after {self._deadline_s:g} s the Ray cluster has "
+            f"{self._request_text}, but after {self._deadline_s:g} s the Ray cluster has "
             f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in policy.parallel and cluster, "
             "or wait longer with recovery.deadlines.placement."
         )
@@ -141,5 +141,5 @@ def _release(group: PlacementGroup) -> None:
         ask_gcs(remove_placement_group, group)
 
 
-def _is_there() -> None:
+def _no_op() -> None:
     pass

@@ -1,11 +1,6 @@
 """Hosts workers in Ray actors. Ray restarts nothing, and the actors die with their driver."""
 
-import itertools
-import json
 import os
-import threading
-import time
-import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,23 +11,20 @@ from typing import Any
 import psutil
 import ray
 from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError
-from ray.experimental import internal_kv
 
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import Gone
 from stepwell.startup import collect_garbage_less_often
-from stepwell.workers.cluster.ray_futures import as_future
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
 from stepwell.workers.cluster.ray_placement import RayPlacement, live_nodes, run_on_node
+from stepwell.workers.cluster.ray_private import Beat, Heartbeat, as_future
 from stepwell.workers.cluster.ray_store import RayShards
 from stepwell.workers.cluster.roles import RoleName, log_name
 from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
 
-_BEAT_S = 0.5
-
 
 class RayHost(Host):
-    def __init__(self, log: Path, heartbeat_key: str, gpus: Sequence[str]) -> None:
+    def __init__(self, log: Path, heartbeat: Heartbeat, gpus: Sequence[str]) -> None:
         super().__init__()
         collect_garbage_less_often()
         # Ray would show a worker without a GPU all of them, and a replica that spans several only its first.
@@ -45,16 +37,7 @@ class RayHost(Host):
         with suppress(OSError), log.open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-        # Not a second actor method: that would move calls off the main thread, where graders need to be.
-        threading.Thread(target=_beat, args=(heartbeat_key,), daemon=True).start()
-
-
-def _beat(key: str) -> None:
-    process = [os.getpid(), psutil.Process().create_time()]
-    for count in itertools.count():
-        with suppress(RayError):
-            internal_kv._internal_kv_put(key, json.dumps([*process, count]))
-        time.sleep(_BEAT_S)
+        heartbeat.start()
 
 
 def _end_process(pid: int, created: float) -> None:
@@ -65,10 +48,10 @@ def _end_process(pid: int, created: float) -> None:
 
 class RayActor:
     def __init__(self, log: Path, node: str, gpus: Sequence[str], options: dict[str, Any]) -> None:
-        self._key, self._node = f"stepwell/heartbeat/{uuid.uuid4().hex}", node
+        self._heartbeat, self._node = Heartbeat(), node
         actor_class: Any = ray.remote(RayHost)
         actor_class = actor_class.options(num_cpus=0, max_restarts=0, **options)
-        self.handle = ask_gcs(actor_class.remote, log, self._key, gpus)
+        self.handle = ask_gcs(actor_class.remote, log, self._heartbeat, gpus)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         return as_future(self.handle.call.remote(method, args, kwargs))
@@ -84,26 +67,22 @@ class RayActor:
             return Outcome(None, Gone("died" if self._node in live_nodes() else "lost its node"), {})
         return outcome
 
-    def heartbeat(self) -> bytes | None:
-        beat: bytes | None = ask_gcs(internal_kv._internal_kv_get, self._key)
-        if beat is None and self._node not in live_nodes():  # or it would wait to be placed
+    def heartbeat(self) -> Beat | None:
+        beat = ask_gcs(self._heartbeat.read)
+        if beat is None and self._node not in live_nodes():  # otherwise the actor would wait for ever to be scheduled
             raise Gone("lost its node")
         return beat
 
     def kill(self, *, by_force: bool) -> None:
-        with suppress(ClusterLost):  # its actors end with it
-            self._kill(by_force)
-
-    def _kill(self, by_force: bool) -> None:
-        beat = ask_gcs(internal_kv._internal_kv_get, self._key)
-        ask_gcs(ray.kill, self.handle)
-        ask_gcs(internal_kv._internal_kv_del, self._key)
-        if beat and by_force:  # Ray only asks the process to exit, which a frozen one can't
-            pid, created, _ = json.loads(beat)
-            if self._node == ray.get_runtime_context().get_node_id():
-                _end_process(pid, created)
-            elif self._node in live_nodes():
-                run_on_node(self._node, _end_process, pid, created)
+        with suppress(ClusterLost):  # a lost cluster's actors end with it
+            beat = ask_gcs(self._heartbeat.read)
+            ask_gcs(ray.kill, self.handle)
+            ask_gcs(self._heartbeat.delete)
+            if beat and by_force:  # Ray only asks the process to exit, which a frozen one can't
+                if self._node == ray.get_runtime_context().get_node_id():
+                    _end_process(beat.pid, beat.created)
+                elif self._node in live_nodes():
+                    run_on_node(self._node, _end_process, beat.pid, beat.created)
 
 
 class RayRuntime:

@@ -19,7 +19,7 @@ class RayShards(list[Any]):
     """A `StoreShards` over the handles of actors that each host a `StoreWorker`."""
 
     def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
-        # No deadline here: the driver ends a store that stops answering, which ends this wait.
+        # No timeout here: the driver ends a store that stops answering, which ends this wait.
         try:
             outcomes = ray.get([self[n].call.remote(method, (argument,)) for n, argument in arguments.items()])
         except (ObjectStoreFullError, OutOfDiskError):

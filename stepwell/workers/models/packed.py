@@ -35,7 +35,7 @@ def hidden_states(model: PreTrainedModel, ids: Tensor, positions: Tensor, attend
 
 def enable_packing(model: PreTrainedModel) -> bool:
     """Switches the model to packed rows if that keeps its output the same. Otherwise leaves it alone."""
-    original = model.config._attn_implementation
+    original = model.config._attn_implementation  # transformers has a public setter, but no getter
     try:
         _check_config(model.config)
         _probe(model)
@@ -66,12 +66,12 @@ def miniature(config: PreTrainedConfig) -> PreTrainedModel:
     for name, limit in (limits | {"intermediate_size": 16, "moe_intermediate_size": 16}).items():
         if getattr(small, name, None):
             setattr(small, name, min(getattr(small, name), limit))
-    small.pad_token_id = small._attn_implementation = None
+    small.pad_token_id = None
     # Weights of the usual scale would be too small for a fault in attention to show.
     small.initializer_range = small.hidden_size**-0.5
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(small, dtype=torch.float32)
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(small, dtype=torch.float32, attn_implementation=None)
     model.eval()
     return model
 

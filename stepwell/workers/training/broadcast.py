@@ -38,12 +38,8 @@ class Broadcast:
         library: Any = distributed
         try:
             self._store = self._store or TCPStore(*meeting, timeout=self._timeout)
-            if self._device.type == "cuda":
-                options = library.ProcessGroupNCCL.Options()
-                options._timeout = self._timeout
-                self._group = library.ProcessGroupNCCL(self._store, rank, size, options)
-            else:
-                self._group = library.ProcessGroupGloo(self._store, rank, size, self._timeout)
+            backend = library.ProcessGroupNCCL if self._device.type == "cuda" else library.ProcessGroupGloo
+            self._group = backend(self._store, rank, size, self._timeout)
         except RuntimeError as error:
             raise self._broken(error) from None
 

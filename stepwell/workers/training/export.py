@@ -60,7 +60,8 @@ def write_model(
 
 def _exported_types(model: PreTrainedModel, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Buffers keep their type, as do the weights that transformers never loads in 16 bits, such as routers' biases."""
-    parameters, exact = dict(model.named_parameters(remove_duplicate=False)), model._keep_in_fp32_modules_strict or ()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    exact = model._keep_in_fp32_modules_strict or ()  # transformers lists them nowhere in public
     return {
         name: dtype if name in parameters and not any(re.search(part, name) for part in exact) else tensor.dtype
         for name, tensor in tensors.items()

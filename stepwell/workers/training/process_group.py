@@ -43,7 +43,8 @@ def join(rendezvous: tuple[str, int], own_address: str, rank: int, size: int, ti
         # With more ranks than cores, gloo's polling thread preempts the thread whose lock it then spins on.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     timeout = timedelta(seconds=timeout_s)
-    # The groups of a device mesh take these, and not the default group's timeout.
+    # A device mesh's groups take torch's module-level defaults, not the default group's timeout. The public
+    # `set_timeout` works only on a group that exists, so it would not limit the wait while the ranks connect.
     vars(distributed.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     store = _hosted[0] if _hosted else TCPStore(*rendezvous, timeout=timeout)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"

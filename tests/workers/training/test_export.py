@@ -218,3 +218,12 @@ def test_a_template_stays_where_older_readers_look_and_is_replaced_there_too(tmp
     assert templates() == {CHAT_TEMPLATE}
     replace_chat_template(export, "Q: {{ messages[0].content }}")
     assert templates() == {"Q: {{ messages[0].content }}"}
+
+
+def test_a_bfloat16_export_keeps_the_weights_that_transformers_holds_in_fp32(tmp_path, monkeypatch):
+    trainer = make_trainer(save_tiny_model(tmp_path / "start"))
+    monkeypatch.setattr(type(trainer.model), "_keep_in_fp32_modules_strict", ["model.norm"])
+    trainer.export(tmp_path / "half", dtype=torch.bfloat16)
+    exact = [name for name, each in weights_of(tmp_path / "half").items() if each.dtype == torch.float32]
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "half", dtype=torch.bfloat16)
+    assert exact == [name for name, each in loaded.named_parameters() if each.dtype == torch.float32] != []

@@ -9,14 +9,15 @@ from transformers import AutoConfig
 
 from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
+from stepwell.processes.environment import temporary_environment
 from stepwell.workers.models.compute import Compute
-from stepwell.workers.rollout.vllm.environment import on_loopback, prepare_import
+from stepwell.workers.rollout.vllm.environment import prepare_import
 
 if TYPE_CHECKING:
     from vllm import LLM
 
 CPU_BLOCK_SIZE = 32
-"""The smallest that vLLM allows there. Siblings share only whole blocks of their prompt."""
+"""The smallest KV block that vLLM allows on a CPU. Replies to one prompt share only whole blocks of it."""
 CPU_CACHE_BYTES = 2**30
 
 
@@ -55,7 +56,8 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
         **generation.vllm_kwargs,
     }
     try:
-        with on_loopback():
+        # Only for the engine's own process groups: those that this process joins later may span nodes.
+        with temporary_environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
             llm = LLM(str(model_dir), **arguments)
     except (ValueError, VLLMValidationError) as error:
         if "Free memory on device" in str(error):  # the worker that this one replaces may still be leaving

@@ -1,18 +1,14 @@
 """What vLLM reads from environment variables. Its worker processes inherit them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
 from stepwell.workers.rollout.vllm.cpu import SWITCH
 
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-
 
 def prepare_import() -> None:
-    """Comes before vllm is imported, which is when it chooses its platform."""
+    """Call this before importing vllm, which chooses its platform on import."""
     on_cpu = not torch.cuda.is_available()
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
@@ -23,21 +19,8 @@ def prepare_import() -> None:
         VLLM_RELOAD_MODE="direct",
     )
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    # On a CPU it warns of native libraries that would not help the plugin.
+    # On a CPU, vLLM warns of native libraries that would not help the plugin.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if on_cpu else "WARNING")
     if on_cpu:
         # vLLM takes an empty list of GPUs, which Ray sets, as a promise of one, and would then use Triton.
         os.environ.update({SWITCH: "1", "CUDA_VISIBLE_DEVICES": "-1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
-
-
-@contextmanager
-def on_loopback() -> Iterator[None]:
-    """For the engine's process groups. Those that this process joins later may have to reach other nodes."""
-    before = {name: os.environ[name] for name in _INTERFACES if name in os.environ}
-    os.environ.update(dict.fromkeys(_INTERFACES, "lo"))
-    try:
-        yield
-    finally:
-        for name in _INTERFACES:
-            del os.environ[name]
-        os.environ.update(before)

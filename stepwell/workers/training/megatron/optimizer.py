@@ -69,6 +69,7 @@ def step_counts(chain: Any) -> list[Tensor]:
 
 
 def _states(chain: Any) -> Iterator[tuple[nn.Parameter, int, dict[str, Tensor]]]:
+    """By private methods: Megatron's public accessors index this state by buffer and bucket, not by parameter."""
     for link in _links(chain):
         for parameter in link.model_param_gbuf_map:
             start = link._get_model_param_range_map(parameter)["param"].start

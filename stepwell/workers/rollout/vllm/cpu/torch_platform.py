@@ -54,4 +54,4 @@ class TorchCpuPlatform(CpuPlatform):
         """A process that waits for a message would spin for a second, on cores that the others compute with."""
         from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
-        SpinCondition.__init__.__defaults__ = (0,)
+        SpinCondition.__init__.__defaults__ = (0,)  # `busy_loop_s`, for which vLLM has no setting

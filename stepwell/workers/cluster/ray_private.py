@@ -1,0 +1,89 @@
+"""The workarounds that need private parts of Ray. They are why pyproject.toml allows one minor version of it."""
+
+import itertools
+import json
+import os
+import threading
+import time
+import uuid
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from ray._private import node, ray_constants, services
+from ray.exceptions import RayError
+from ray.experimental import internal_kv
+
+_BEAT_S = 0.5
+
+
+def start_minimal_head(folder: Path) -> None:
+    """A one-node cluster without the helper processes that `ray.init` has no option to leave out."""
+    # Ray starts its dashboard process even with include_dashboard=False, and that process asks cloud
+    # metadata addresses even with usage statistics off. Actors work without it.
+    services.start_api_server = lambda *args, **kwargs: (None, None)
+    # Nothing scales this cluster or reads its workers' output, and each of these processes wakes all the time.
+    for name in ("start_monitor", "start_log_monitor"):
+        setattr(node.Node, name, lambda self: None)
+    # Our actors reserve no CPUs, and Ray would start an idle process for each one that it is told of.
+    ray.init("local", num_cpus=0, include_dashboard=False, log_to_driver=False, _temp_dir=str(folder))
+
+
+def init_options(*, is_private: bool) -> dict[str, Any]:
+    """The driver's extra arguments for `ray.init`.
+
+    It also sets two constants that Ray takes from the environment on import, which may have happened already.
+    """
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    if is_private:
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    return {"_node_ip_address": "127.0.0.1"} if is_private else {}
+
+
+def as_future(reference: Any) -> Future[Any]:
+    """An `ObjectRef` as a future that drops the reference once done. Unlike `ray.get`, waiting lets signals through.
+
+    Tracebacks keep futures alive, and other threads let go of those at any time. Ray ends the whole process if a
+    reference is released while it shuts down.
+    """
+    call: Future[Any] = reference.future()
+    call.add_done_callback(lambda done: delattr(done, "object_ref"))
+    return call
+
+
+class Beat(NamedTuple):
+    pid: int
+    created: float
+    """The process's start time, which tells it from a later process with the same id."""
+    number: int
+
+
+class Heartbeat:
+    """A counter that a thread of the actor's process keeps raising in the GCS's key-value store.
+
+    The public way is an actor method in its own concurrency group. But with any such group, Ray runs all other methods
+    off the main thread too, and the user's environments, tools and extensions could no longer time out by a signal.
+    """
+
+    def __init__(self) -> None:
+        self._key = f"stepwell/heartbeat/{uuid.uuid4().hex}"
+
+    def start(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def read(self) -> Beat | None:
+        value = internal_kv._internal_kv_get(self._key)
+        return Beat(*json.loads(value)) if value else None
+
+    def delete(self) -> None:
+        internal_kv._internal_kv_del(self._key)
+
+    def _beat(self) -> None:
+        process = os.getpid(), psutil.Process().create_time()
+        for number in itertools.count():
+            with suppress(RayError):
+                internal_kv._internal_kv_put(self._key, json.dumps([*process, number]))
+            time.sleep(_BEAT_S)
