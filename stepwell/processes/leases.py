@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,17 +38,8 @@ class Lease:
         return not lock.is_held(self.file, shared=True)
 
     def end_processes(self) -> int:
-        """Returns how many there were."""
-        ended: set[int] = set()
-        for _ in range(100):
-            if not (processes := self._processes()):
-                break
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.kill()
-                    ended.add(process.pid)
-            time.sleep(0.03)
-        return len(ended)
+        """Kills the lease's processes, and returns how many there were."""
+        return kill_until_gone(self._processes)
 
     def remove(self) -> None:
         """The scratch folder, and the lease itself."""
@@ -65,6 +56,20 @@ class Lease:
                 if self.marker in process.environ():  # a child may have another environment, and goes with its parent
                     found |= {process, *process.children(recursive=True)}
         return found
+
+
+def kill_until_gone(find: Callable[[], Collection[psutil.Process]]) -> int:
+    """Looks again after each round, since a process may fork as it is killed. Returns how many were killed."""
+    killed: set[int] = set()
+    for _ in range(100):
+        if not (processes := find()):
+            break
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+                killed.add(process.pid)
+        time.sleep(0.03)
+    return len(killed)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from typing import Self
 import psutil
 
 from stepwell.errors import RunFailed
-from stepwell.processes.leases import Lease, leased
+from stepwell.processes.leases import Lease, kill_until_gone, leased
 from stepwell.records import lock
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -98,16 +98,14 @@ def _supervise(grace_s: float, command: list[str]) -> None:
         child.terminate()
         with suppress(subprocess.TimeoutExpired):
             child.wait(grace_s)
-    for _ in range(100):
-        if not (descendants := psutil.Process().children(recursive=True)):
-            break
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.03)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    kill_until_gone(_live_descendants)
+
+
+def _live_descendants() -> list[psutil.Process]:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:  # reaps the dead, which would count as descendants
+            pass
+    return psutil.Process().children(recursive=True)
 
 
 def _main(grace_s: str, lease: str, *command: str) -> None:

@@ -40,14 +40,8 @@ def merge_once(adapter: Path, base: Path, folder: Path) -> None:
         if folder.is_dir():
             return
         with files.new_folder(folder) as partial:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "stepwell.workers.training.merge_adapter",
-                *map(str, (adapter, base, partial)),
-            ]
-            done = subprocess.run(command, capture_output=True, errors="replace")
+            program = [sys.executable, "-P", "-m", "stepwell.workers.training.merge_adapter"]
+            done = subprocess.run([*program, adapter, base, partial], capture_output=True, errors="replace")
             if done.returncode:
                 raise RunFailed(
                     f"merging {adapter} into its base ended with status {done.returncode}. It takes 4 bytes of main "

@@ -79,5 +79,4 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     # With any other strides than these two kinds, oneDNN takes a reference kernel that is very slow.
     if not right.T.is_contiguous():
         right = right.contiguous()
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return output
+    return packed_linear(left, right, None)

@@ -55,6 +55,12 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
+def lora_delta(layer: Any, down: Tensor, up: Tensor) -> Tensor:
+    """What merging the matrices A (`down`) and B (`up`) adds to the weight of an adapted layer."""
+    delta: Tensor = ((up @ down).T if layer.fan_in_fan_out else up @ down) * layer.scaling[ADAPTER]
+    return delta
+
+
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The adapters if there are any, or else every parameter."""
     parameters = dict(model.named_parameters())

@@ -1,6 +1,7 @@
 """A model without its weights, and those weights one at a time. Neither needs memory for a whole model."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
@@ -16,8 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointing
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+from stepwell.workers.models.files import SAFETENSORS, SAFETENSORS_INDEX
 
 
 def build_skeleton(folder: Path, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
@@ -40,11 +40,17 @@ def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
+def layer_of(name: str) -> str:
+    """`model.layers.3` for each weight of that layer. A weight outside the numbered layers keeps its name."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))]
+    """The safetensors files that hold the model's weights. Empty if the weights are pickled."""
+    if (folder / SAFETENSORS).exists():
+        return [folder / SAFETENSORS]
+    if (index := folder / SAFETENSORS_INDEX).exists():
+        return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
     return []
 
 

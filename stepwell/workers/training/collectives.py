@@ -1,6 +1,5 @@
 """What ranks do together. The backward pass of each collective is its adjoint."""
 
-import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-
-from stepwell.workers.models.packed import Attend
 
 Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
@@ -31,45 +28,6 @@ def most(count: int) -> int:
     counts = torch.tensor(count)
     dist.all_reduce(counts, dist.ReduceOp.MAX)
     return int(counts)
-
-
-def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    return _differentiable(tensor, group, _sum, _sum)
-
-
-def all_gather(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """Joins the ranks' tensors along the first dimension."""
-    return _differentiable(tensor, group, _gather, _scatter)
-
-
-def reduce_scatter(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """This rank's part of the sum, along the first dimension."""
-    return _differentiable(tensor, group, _scatter, _gather)
-
-
-def all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """Sends `tensor[i]` to rank `i`, and stacks what arrives."""
-    return _differentiable(tensor, group, _exchange, _exchange)
-
-
-def ulysses(
-    attend: Attend, group: ProcessGroup, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float
-) -> Tensor:
-    """Trades some tokens of all heads for all tokens of some heads, attends, and trades back."""
-    ranks = group.size()
-    if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
-        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-
-    def by_heads(tensor: Tensor) -> Tensor:
-        return all_to_all(torch.unflatten(tensor, 1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)
-
-    output = attend(layer, by_heads(query), by_heads(key), by_heads(value), scale)
-    return all_to_all(torch.unflatten(output, 0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)
-
-
-def _differentiable(tensor: Tensor, group: ProcessGroup, collective: Collective, adjoint: Collective) -> Tensor:
-    output: Tensor = _Function.apply(tensor, group, collective, adjoint)
-    return output
 
 
 class _Function(torch.autograd.Function):
@@ -105,3 +63,17 @@ def _exchange(tensor: Tensor, group: ProcessGroup) -> Tensor:
     output = torch.empty_like(tensor)
     dist.all_to_all_single(output, tensor, group=group)
     return output
+
+
+def _differentiable(collective: Collective, adjoint: Collective) -> Collective:
+    """torch's own differentiable collectives are deprecated, and their successors are private."""
+    return lambda tensor, group: _Function.apply(tensor, group, collective, adjoint)
+
+
+all_reduce = _differentiable(_sum, _sum)
+all_gather = _differentiable(_gather, _scatter)
+"""Joins the ranks' tensors along the first dimension."""
+reduce_scatter = _differentiable(_scatter, _gather)
+"""This rank's part of the sum, along the first dimension."""
+all_to_all = _differentiable(_exchange, _exchange)
+"""Sends `tensor[i]` to rank `i`, and stacks what arrives."""

@@ -14,8 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from stepwell.workers.models.files import SAFETENSORS, SAFETENSORS_INDEX
 from stepwell.workers.models.published import PublishedLayout
-from stepwell.workers.models.skeleton import INDEX, WEIGHTS, build_skeleton
+from stepwell.workers.models.skeleton import build_skeleton, layer_of
 from stepwell.workers.training.export_config import write_configs
 from stepwell.workers.training.export_tokenizer import write_tokenizer
 
@@ -51,7 +52,9 @@ def write_model(
         if is_writer:
             if len(files) > 1:
                 metadata = {"total_size": total}
-                (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": index}, indent=2))
+                (folder / SAFETENSORS_INDEX).write_text(
+                    json.dumps({"metadata": metadata, "weight_map": index}, indent=2)
+                )
             # transformers 5 unties a pair whose stored values differ. Other readers go by the config alone.
             is_untied = any({*pair} <= tensors.keys() for pair in skeleton.all_tied_weights_keys.items())
             write_configs(skeleton, model_dir, folder, dtype, is_untied=is_untied)
@@ -84,7 +87,7 @@ def _plan_files(sizes: dict[str, int]) -> dict[str, list[str]]:
     """A numbered layer stays in one file, because several of its weights may be published as one."""
     files: list[list[str]] = []
     room = 0
-    for _, group in groupby(sizes, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+    for _, group in groupby(sizes, key=layer_of):
         names = list(group)
         size = sum(sizes[name] for name in names)
         if size > room:
@@ -93,7 +96,7 @@ def _plan_files(sizes: dict[str, int]) -> dict[str, list[str]]:
         files[-1] += names
         room -= size
     if len(files) == 1:
-        return {WEIGHTS: files[0]}
+        return {SAFETENSORS: files[0]}
     return {f"model-{i:05}-of-{len(files):05}.safetensors": names for i, names in enumerate(files, 1)}
 
 

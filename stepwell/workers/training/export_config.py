@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from stepwell.workers.models.files import CONFIG
+from stepwell.workers.models.files import CONFIG, GENERATION_CONFIG
 
-GENERATION_CONFIG = "generation_config.json"
 _OF_THE_START_ONLY = ("quantization_config", "compression_config", "transformers_weights", "auto_map", "_name_or_path")
 _RENAMED = ("num_experts", "num_local_experts", "n_routed_experts")
 """transformers 5 may save a family's field under another of these names than it was published with."""

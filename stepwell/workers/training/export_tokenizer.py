@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.environments.tokenizer import load_tokenizer
-from stepwell.workers.models.files import PROCESSOR_FILES, TOKENIZER_CONFIG
-
-_OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
-"""transformers 5 no longer writes these, and slow tokenizers and GGUF converters still read them."""
+from stepwell.workers.models.files import PROCESSOR_FILES, SLOW_TOKENIZER_FILES, TOKENIZER_CONFIG
 
 
 def write_tokenizer(model_dir: Path, folder: Path) -> None:
     tokenizer = load_tokenizer(model_dir)
     tokenizer.save_pretrained(folder)
-    for name in (*_OLDER_FILES, *PROCESSOR_FILES):
+    for name in (*SLOW_TOKENIZER_FILES, *PROCESSOR_FILES):
         if (model_dir / name).is_file():
             shutil.copyfile(model_dir / name, folder / name)
     saved, stored = _read(folder / TOKENIZER_CONFIG), _read(model_dir / TOKENIZER_CONFIG)

@@ -19,17 +19,21 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from stepwell.errors import BadInput
 from stepwell.workers.models.check import check_model, check_weights
 from stepwell.workers.models.compute import load_whole
-from stepwell.workers.models.files import CONFIG, PROCESSOR_FILES, TEMPLATES, TOKENIZER_CONFIG, loadable_files
+from stepwell.workers.models.files import (
+    CONFIG,
+    PROCESSOR_FILES,
+    SLOW_TOKENIZER_FILES,
+    TEMPLATES,
+    TOKENIZER_CONFIG,
+    loadable_files,
+)
 from stepwell.workers.models.lora import ADAPTER, adapted_layers
 from stepwell.workers.models.skeleton import build_skeleton
 from stepwell.workers.training.export import write_model
 from stepwell.workers.training.torch.export import unique_tensors
 from stepwell.workers.training.torch.start_adapter import keep_start_adapter
 
-_TOKENIZER_FILES = (
-    *(TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", TEMPLATES),
-)
+_TOKENIZER_FILES = (TOKENIZER_CONFIG, "tokenizer.json", *SLOW_TOKENIZER_FILES, "chat_template.jinja", TEMPLATES)
 
 
 @torch.no_grad()

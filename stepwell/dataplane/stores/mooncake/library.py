@@ -14,6 +14,8 @@ from stepwell.configs.operations import MooncakeConfig
 from stepwell.dataplane.stores.shard import StoreFull
 from stepwell.errors import BadInput, DataLost, RunFailed
 
+BATCH_KEYS = 128
+"""The most keys in one call. Mooncake fails on batches of thousands."""
 _NO_SPACE = -200
 _PACKAGES = {"libibverbs": "libibverbs1", "libcurl": "libcurl4", "libnuma": "libnuma1"}
 _PATIENCE_S = 20

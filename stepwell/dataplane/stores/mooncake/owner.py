@@ -4,11 +4,10 @@ import uuid
 from collections.abc import Sequence
 
 from stepwell.configs.operations import MooncakeConfig
-from stepwell.dataplane.stores.mooncake.library import check, connect
+from stepwell.dataplane.stores.mooncake.library import BATCH_KEYS, check, connect
 from stepwell.dataplane.stores.mooncake.store import Segment
 
 _NOT_FOUND, _UNFINISHED = -704, -703
-_BATCH_KEYS = 128
 
 
 class SegmentOwner:
@@ -21,7 +20,7 @@ class SegmentOwner:
         return bool(self._client.health_check() == 0)
 
     def remove(self, names: Sequence[str]) -> None:
-        for at in range(0, len(names), _BATCH_KEYS):
+        for at in range(0, len(names), BATCH_KEYS):
             # By force, as a value is leased for seconds after each read. One whose writer died never arrived.
-            codes = self._client.batch_remove(list(names[at : at + _BATCH_KEYS]), True)
+            codes = self._client.batch_remove(list(names[at : at + BATCH_KEYS]), True)
             check((code for code in codes if code not in (_NOT_FOUND, _UNFINISHED)), "remove values")

@@ -12,16 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 from stepwell.configs.operations import MooncakeConfig
 from stepwell.dataplane.codec import Bytes, Encoded
 from stepwell.dataplane.stores.mooncake.buffers import BLOCK_BYTES, BufferPool
-from stepwell.dataplane.stores.mooncake.library import check, connect, import_mooncake
-from stepwell.dataplane.stores.packing import by_shard, fill, plan_buffers
+from stepwell.dataplane.stores.mooncake.library import BATCH_KEYS, check, connect, import_mooncake
+from stepwell.dataplane.stores.packing import ALIGNMENT, by_shard, fill, plan_buffers
 from stepwell.dataplane.stores.protocol import Store
 from stepwell.dataplane.stores.shard import Buffer, StoreShards
 from stepwell.errors import DataLost
 
 T = TypeVar("T")
 
-_BATCH_KEYS = 128
-"""Mooncake fails on batches of thousands."""
 _GAP_BYTES = 2**16
 """Two wanted values with less than this between them are read as one."""
 
@@ -85,7 +83,7 @@ class MooncakeStore:
 
     def _read(self, spans: list["_Span"]) -> dict[str, Bytes]:
         """Into one buffer, of which the values stay views."""
-        *starts, size = accumulate((span.size + -span.size % 16 for span in spans), initial=0)
+        *starts, size = accumulate((span.size + -span.size % ALIGNMENT for span in spans), initial=0)
         names, sizes = [span.name for span in spans], [span.size for span in spans]
         buffer = self._pool.take(size)
         if all(span.is_whole for span in spans):
@@ -131,7 +129,7 @@ def _batches(items: Sequence[T], sizes: Sequence[int]) -> Iterator[list[T]]:
     batch: list[T] = []
     total = 0
     for item, size in zip(items, sizes, strict=True):
-        if batch and (total + size > BLOCK_BYTES - 16 * _BATCH_KEYS or len(batch) == _BATCH_KEYS):
+        if batch and (total + size > BLOCK_BYTES - ALIGNMENT * BATCH_KEYS or len(batch) == BATCH_KEYS):
             yield batch
             batch, total = [], 0
         batch.append(item)

@@ -12,6 +12,7 @@ from stepwell.workers.models.compute import configure, half_the_threads, load_mo
 from stepwell.workers.models.linear import has_onednn
 from stepwell.workers.models.lora import add_adapters
 from stepwell.workers.models.packed import enable_packing
+from stepwell.workers.rollout.checks import check_requests
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.transformers.decode import decode
@@ -39,8 +40,7 @@ class TransformersGenerator:
     def generate(
         self, requests: Sequence[Request], sampling: SamplingConfig | None, stop_ids: Collection[int]
     ) -> list[list[Reply]]:
-        if any(len(request.prompt_ids) == 0 or request.max_new_tokens < 1 for request in requests):
-            raise ValueError("A request needs a prompt, and room for at least one new token.")
+        check_requests(requests)
 
         def stops(ids: list[int]) -> bool:
             return ids[-1] in stop_ids or self._stop_strings.end(ids)

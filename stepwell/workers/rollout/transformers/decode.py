@@ -8,6 +8,7 @@ import torch
 from stepwell.algorithms.sampling import sample
 from stepwell.configs.policy import SamplingConfig
 from stepwell.errors import RunFailed
+from stepwell.workers.rollout.checks import NOT_FINITE
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.transformers.decoders import Decoder
 
@@ -31,7 +32,7 @@ def decode(
     logits = decoder.prefill(prompts, [len(request.seeds) for request in requests])
     while True:
         if not torch.stack(logits.aminmax()).isfinite().all():
-            raise RunFailed("The model's logits are not finite. Its weights are damaged or training diverged.")
+            raise RunFailed(NOT_FINITE)
         uniforms = torch.tensor([streams[i].random() for i in live], dtype=torch.float64, device=device)
         tokens, token_logprobs = sample(logits, uniforms, sampling)
         for i, token, logprob in zip(live, tokens.tolist(), token_logprobs.tolist(), strict=True):

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from stepwell.workers.models.lora import trained_parameters
 from stepwell.workers.models.packed import Attend, hidden_states
-from stepwell.workers.rollout.coverage import covering
+from stepwell.workers.rollout.checks import covering
 
 
 class Network(Protocol):

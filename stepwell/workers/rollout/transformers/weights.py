@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwell.workers.models.linear import pack_weight
-from stepwell.workers.rollout.coverage import covering
+from stepwell.workers.rollout.checks import covering
 
 
 class Weight:

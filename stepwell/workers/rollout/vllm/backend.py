@@ -14,6 +14,7 @@ from torch import Tensor
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.errors import RunFailed
 from stepwell.workers.models.compute import configure
+from stepwell.workers.rollout.checks import NOT_FINITE, check_requests
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.vllm.check import check_sampling, check_vllm
@@ -43,8 +44,7 @@ class VllmGenerator:
     def generate(
         self, requests: Sequence[Request], sampling: SamplingConfig | None, stop_ids: Collection[int]
     ) -> list[list[Reply]]:
-        if any(len(request.prompt_ids) == 0 or request.max_new_tokens < 1 for request in requests):
-            raise ValueError("A request needs a prompt, and room for at least one new token.")
+        check_requests(requests)
         if self._asleep:
             raise RuntimeError("The generator is asleep.")
         if sampling:
@@ -55,7 +55,7 @@ class VllmGenerator:
         groups = [[self._submit(request, seed, sampling, stop_ids) for seed in request.seeds] for request in requests]
         replies = self._collect([name for group in groups for name in group], stop_ids)
         if not all(math.isfinite(logprob) for reply in replies.values() for logprob in reply.logprobs):
-            raise RunFailed("The model's logits are not finite. Its weights are damaged or training diverged.")
+            raise RunFailed(NOT_FINITE)
         return [[replies[name] for name in group] for group in groups]
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:

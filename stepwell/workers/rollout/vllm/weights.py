@@ -1,6 +1,5 @@
 """From what the trainer sends to what vLLM loads: a whole model, under the names that it was published with."""
 
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
@@ -10,9 +9,9 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from stepwell.configs.policy import PolicyConfig
-from stepwell.workers.models.lora import ADAPTER, adapted_layers, add_adapters, trained_parameters
-from stepwell.workers.models.skeleton import build_skeleton, stored_weights
-from stepwell.workers.rollout.coverage import covering
+from stepwell.workers.models.lora import ADAPTER, adapted_layers, add_adapters, lora_delta, trained_parameters
+from stepwell.workers.models.skeleton import build_skeleton, layer_of, stored_weights
+from stepwell.workers.rollout.checks import covering
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -32,7 +31,7 @@ class Converter:
         """One layer at a time, because several of its weights may be published as one."""
         received = covering(self._expected, tensors)
         weights = self._merged(received) if self._adapted else chain(received, self._stored_buffers())
-        for _, layer in groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        for _, layer in groupby(weights, key=lambda item: layer_of(item[0])):
             copies = {
                 name: tensor.to(self._device, tensor.dtype if name in self._buffers else self._dtype, copy=True)
                 for name, tensor in layer
@@ -50,7 +49,6 @@ class Converter:
         for name, _, data in stored_weights(self._model_dir):
             weight, (owner, _, kind) = data[...], name.rpartition(".")
             if kind == "weight" and (layer := self._adapted.get(owner)) is not None:
-                product = adapters[f"{owner}.lora_B.{ADAPTER}.weight"] @ adapters[f"{owner}.lora_A.{ADAPTER}.weight"]
-                delta = (product.T if layer.fan_in_fan_out else product) * layer.scaling[ADAPTER]
-                weight = weight.to(self._device) + delta
+                down, up = (adapters[f"{owner}.lora_{side}.{ADAPTER}.weight"] for side in "AB")
+                weight = weight.to(self._device) + lora_delta(layer, down, up)
             yield name, weight

@@ -21,7 +21,6 @@ from stepwell.workers.training.megatron.groups import join_groups
 from stepwell.workers.training.megatron.model import Stage
 from stepwell.workers.training.megatron.offload import Parking
 from stepwell.workers.training.megatron.optimizer import (
-    MOMENTS,
     apply_gradients,
     build_optimizer,
     held_state,
@@ -30,6 +29,7 @@ from stepwell.workers.training.megatron.optimizer import (
 )
 from stepwell.workers.training.megatron.schedule import compute_logprobs, run_schedule
 from stepwell.workers.training.megatron.weights import Held, find_blocks, gather_weight, load_weights
+from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 
 

@@ -1,6 +1,5 @@
 """Megatron's distributed optimizer, around torch's AdamW."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +10,9 @@ from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor, nn
 
 from stepwell.configs.policy import OptimizerConfig
-from stepwell.errors import RunFailed
 from stepwell.workers.training.megatron.model import Stage
 from stepwell.workers.training.megatron.weights import Held
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from stepwell.workers.training.optimizer import MOMENTS, clip_factor, set_hyperparameters
 
 
 def replicate(model: Stage) -> DistributedDataParallel:
@@ -46,14 +43,12 @@ def apply_gradients(chain: Any, config: OptimizerConfig, max_grad_norm: float | 
     """The chain's own `step` would apply a gradient that is not finite."""
     chain.prepare_grads()
     norm = float(chain.get_grad_norm())
-    if not math.isfinite(norm):
-        raise RunFailed(f"The gradient is not finite: its norm is {norm}.")
+    factor = clip_factor(norm, max_grad_norm)
     for link in _links(chain):
-        if max_grad_norm is not None and norm > max_grad_norm:
+        if factor is not None:
             for master in link.get_parameters():
-                master.grad.mul_(max_grad_norm / (norm + 1e-6))
-        for group in link.param_groups:
-            group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+                master.grad.mul_(factor)
+        set_hyperparameters(link.optimizer, config)
     chain.step_with_ready_grads()
     return norm
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from stepwell.algorithms.sampling import Logprobs
 from stepwell.workers.models.compute import Compute
-from stepwell.workers.training.collectives import most, ulysses
+from stepwell.workers.training.collectives import most
+from stepwell.workers.training.context_parallel import RowShard
 from stepwell.workers.training.data import MicroBatch, build_micro_batch, plan_micro_batches
 from stepwell.workers.training.megatron.logprobs import score
 from stepwell.workers.training.megatron.model import Stage
@@ -60,16 +61,13 @@ def _forward(
 ) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """This stage's output, and what the last stage does with it."""
     micro, context = next(micro_batches), model.cp_group
-    assert micro.attention is not None
-    length = len(micro.ids) // context.size()
-    own = slice(length * context.rank(), length * (context.rank() + 1))
-    attend = partial(ulysses, micro.attention, context) if context.size() > 1 else micro.attention
+    shard = RowShard(micro, context, context)  # Megatron does its own split for sequence parallelism
 
     def finish(hidden: Tensor) -> tuple[Tensor, int, None]:
-        scored = ((micro.sources >= own.start) & (micro.sources < own.stop)).nonzero()[:, 0]
-        logprobs = score(model, hidden, micro.sources[scored] - own.start, micro.targets[scored], forward)
+        scored, sources = shard.targets()
+        logprobs = score(model, hidden, sources, micro.targets[scored], forward)
         if context.size() > 1:
             logprobs = join_scores(logprobs, scored, len(micro.targets), context)
         return loss(micro.samples, logprobs) if micro.samples else 0 * logprobs.full.sum(), 0, None
 
-    return wrapped(micro.ids[own], micro.attention.positions[own], attend), finish
+    return wrapped(shard.ids, shard.positions, shard.attend), finish

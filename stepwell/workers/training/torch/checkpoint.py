@@ -19,12 +19,11 @@ from stepwell.errors import RunFailed
 from stepwell.workers.models.lora import adapted_layers, trained_parameters
 from stepwell.workers.training.export import system_errors
 from stepwell.workers.training.export_config import write_configs
+from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.torch.export import unique_tensors
 from stepwell.workers.training.torch.fsdp import is_copy
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import box, fill, local
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @torch.no_grad()

@@ -1,14 +1,13 @@
 """The trained model as a Hugging Face folder, or its adapters as a peft folder."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepwell.configs.policy import PolicyConfig
 from stepwell.workers.models.files import ADAPTER_WEIGHTS
-from stepwell.workers.models.lora import ADAPTER, adapted_layers, adapter_config, trained_parameters
+from stepwell.workers.models.lora import ADAPTER, adapted_layers, adapter_config, lora_delta, trained_parameters
 from stepwell.workers.training.export import system_errors, write_model, write_tensors
 from stepwell.workers.training.export_tokenizer import write_tokenizer
 from stepwell.workers.training.torch.fsdp import base_tensors
@@ -22,7 +21,10 @@ def export_model(network: Network, model_dir: Path, folder: Path, dtype: torch.d
     adapted = {f"{name}.weight": layer for name, layer in adapted_layers(network.model).items()}
 
     def gather(name: str) -> Tensor:
-        return whole(tensors[name]) + _delta(adapted[name]) if name in adapted else whole(tensors[name])
+        weight = whole(tensors[name])
+        if (layer := adapted.get(name)) is None:
+            return weight
+        return weight + lora_delta(layer, whole(layer.lora_A[ADAPTER].weight), whole(layer.lora_B[ADAPTER].weight))
 
     write_model(tensors, gather, network.rank == 0, model_dir, folder, dtype)
 
@@ -50,9 +52,3 @@ def unique_tensors(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in base_tensors(model).items():
         first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
-
-
-def _delta(layer: Any) -> Tensor:
-    product = whole(layer.lora_B[ADAPTER].weight) @ whole(layer.lora_A[ADAPTER].weight)
-    delta: Tensor = (product.T if layer.fan_in_fan_out else product) * layer.scaling[ADAPTER]
-    return delta

@@ -8,13 +8,13 @@ from torch.distributed.fsdp import FSDPModule
 
 from stepwell.algorithms.sampling import Logprobs, token_logprobs
 from stepwell.configs.policy import OptimizerConfig
-from stepwell.errors import RunFailed
 from stepwell.workers.training.collectives import most
+from stepwell.workers.training.context_parallel import RowShard
 from stepwell.workers.training.data import MicroBatch, build_micro_batch, plan_micro_batches
+from stepwell.workers.training.optimizer import clip_factor, set_hyperparameters
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 from stepwell.workers.training.scores import join_scores, score_in_chunks
 from stepwell.workers.training.torch.fsdp import gradient_norm, sum_repeated_gradients
-from stepwell.workers.training.torch.rows import share_row
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import local
 
@@ -47,14 +47,10 @@ def apply_gradients(
     else:
         sum_repeated_gradients(gradients, network.mesh)
         norm = gradient_norm(gradients, network.mesh)
-    if not norm.isfinite():
-        raise RunFailed(f"The gradient is not finite: its norm is {norm.item()}.")
-    if max_grad_norm is not None and norm > max_grad_norm:
-        scale = max_grad_norm / (norm + 1e-6)  # as in torch's own clipping, which can't take mixed meshes
+    if (factor := clip_factor(norm, max_grad_norm)) is not None:  # torch's own clipping fails on mixed meshes
         for gradient in gradients:
-            local(gradient).mul_(scale)
-    for group in adamw.param_groups:
-        group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+            local(gradient).mul_(factor)
+    set_hyperparameters(adamw, config)
     adamw.step()
     return norm.item()
 
@@ -86,11 +82,14 @@ def _reply_logprobs(network: Network, micro: MicroBatch, forward: Forward) -> Lo
         with network.compute.autocast():
             hidden = network.hidden_states(micro.ids, micro.attention.positions, micro.attention)
         return _score(network, head, hidden.index_select(0, micro.sources), micro.targets, forward)
-    share = share_row(micro, mesh)
+    shard = RowShard(micro, mesh.context, mesh.replica if mesh.parallel.sequence else mesh.context)
+    scored, sources = shard.targets()
+    if not mesh.parallel.sequence:  # the tensor-parallel ranks hold the same tokens, and each scores a part
+        scored, sources = (each[mesh.tensor.rank() :: mesh.tensor.size()] for each in (scored, sources))
     with network.compute.autocast():
-        hidden = network.hidden_states(share.ids, share.positions, share.attend)
-    own = _score(network, head, hidden.index_select(0, share.sources), micro.targets[share.scored], forward)
-    return join_scores(own, share.scored, len(micro.targets), mesh.replica)
+        hidden = network.hidden_states(shard.ids, shard.positions, shard.attend)
+    own = _score(network, head, hidden.index_select(0, sources), micro.targets[scored], forward)
+    return join_scores(own, scored, len(micro.targets), mesh.replica)
 
 
 def _score(network: Network, head: nn.Module, features: Tensor, targets: Tensor, forward: Forward) -> Logprobs:

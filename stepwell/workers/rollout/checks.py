@@ -1,10 +1,18 @@
-"""An update must replace every trained weight."""
+"""What every generator checks, so that all refuse the same things in the same words."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from stepwell.errors import RunFailed
+from stepwell.workers.rollout.protocol import Request
+
+NOT_FINITE = "The model's logits are not finite. Its weights are damaged or training diverged."
+
+
+def check_requests(requests: Sequence[Request]) -> None:
+    if any(len(request.prompt_ids) == 0 or request.max_new_tokens < 1 for request in requests):
+        raise ValueError("A request needs a prompt, and room for at least one new token.")
 
 
 def covering(expected: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
