@@ -9,7 +9,7 @@ from stepwell.errors import BadInput
 
 GIB = 2**30
 _BYTES_PER_TOKEN = 24
-"""An id, two logprobs and its text."""
+"""For a token's id, two logprobs and its text."""
 
 
 def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: int) -> int:

@@ -70,7 +70,7 @@ class Encoded:
 
 
 def _vector_lengths(rows: Sequence[Any]) -> list[int] | None:
-    """If all rows are one-dimensional arrays of one type."""
+    """The rows' lengths if all are one-dimensional arrays of one dtype, and otherwise None."""
     dtype = getattr(rows[0], "dtype", None) if len(rows) else None
     lengths = [len(row) for row in rows if type(row) is np.ndarray and row.dtype == dtype and row.ndim == 1]
     return lengths if len(lengths) == len(rows) else None
@@ -98,7 +98,7 @@ def encode(rows: Sequence[Any]) -> bytes:
 
 
 def decode(value: bytes | Bytes, name: str) -> list[Any]:
-    """The rows again. Arrays and tensors are views of `value`, for reading only. `name` is for the error."""
+    """The inverse of `encode`. Arrays and tensors are views of `value`, for reading only. `name` is for the error."""
     view = memoryview(value).toreadonly()
     if len(view) < _PREFIX.size:
         raise DataLost(f"{name} is cut short")

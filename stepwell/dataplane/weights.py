@@ -13,7 +13,7 @@ from stepwell.errors import DataLost
 
 BUCKET_BYTES = 16 * 2**20
 _BUCKETS_PER_CALL = 8
-"""A call to a shard takes as long as moving a bucket does."""
+"""Buckets go several at a time, because a call to a shard takes as long as moving one."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def publish_weights(
 
 
 def _fill_buckets(tensors: Iterable[RawTensor], size: int, entries: list[Any]) -> Iterator[list[NDArray[np.uint8]]]:
-    """Notes each tensor in `entries`, with the number of its pieces."""
+    """Yields each bucket's pieces, and appends each tensor's manifest entry to `entries`."""
     pieces: list[NDArray[np.uint8]] = []
     room = size
     for tensor in tensors:
@@ -72,7 +72,7 @@ def _fill_buckets(tensors: Iterable[RawTensor], size: int, entries: list[Any]) -
 
 
 def pull_weights(client: DataPlaneClient, prefix: str, version: Version) -> Iterator[RawTensor]:
-    """The tensors again, holding a few buckets at a time."""
+    """Streams back what `publish_weights` wrote, holding a few buckets at a time."""
     ((manifest,),) = client.get([f"{prefix}/manifest"])
     if Version(**manifest["version"]) != version:
         raise DataLost(f"{prefix} holds {Version(**manifest['version'])}, not {version}")

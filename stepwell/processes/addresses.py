@@ -31,7 +31,7 @@ def interface_of(address: str) -> str | None:
 
 
 def _interfaces() -> dict[str, str]:
-    """By address, IPv4 first."""
+    """The interface of each of this machine's addresses, IPv4 first."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     return {
         each.address: name

@@ -23,7 +23,7 @@ from stepwell.records import lock
 @dataclass(frozen=True)
 class Lease:
     file: Path
-    """Its name ends with the owner's process id. It holds a line with the scratch folder, which may be empty."""
+    """The file's name ends with the owner's process id. Its one line names the scratch folder, or is empty."""
 
     @property
     def marker(self) -> str:
@@ -31,7 +31,7 @@ class Lease:
         return f"STEPWELL_LEASE_{self.file.name}"
 
     def is_abandoned(self) -> bool:
-        """By two signs, since either can mislead: ids differ between containers, and locks between mounts."""
+        """Whether the owner's pid and lock are both gone. Pids differ between containers, and locks between mounts."""
         with suppress(psutil.NoSuchProcess, ValueError):
             if psutil.Process(int(self.file.name.rpartition("_")[2])).status() != psutil.STATUS_ZOMBIE:
                 return False
@@ -42,7 +42,7 @@ class Lease:
         return kill_until_gone(self._processes)
 
     def remove(self) -> None:
-        """The scratch folder, and the lease itself."""
+        """Removes the scratch folder and the lease's file."""
         with suppress(FileNotFoundError):
             # A line that a full disk has cut short would name a folder above ours.
             if (line := self.file.read_bytes()).endswith(b"\n") and (scratch := os.fsdecode(line[:-1])):
@@ -93,7 +93,7 @@ def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
 
 
 def clear_leftovers() -> int:
-    """Of every lease that nobody holds. Returns the number of processes that were ended."""
+    """Kills the processes and removes the folder of every abandoned lease. Returns the number of processes."""
     ended = 0
     for lease in map(Lease, _leases().iterdir()):
         with suppress(lock.Taken, FileNotFoundError):

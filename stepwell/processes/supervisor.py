@@ -37,7 +37,7 @@ class Service:
         grace_s: float,
         scratch: Path | None = None,
     ) -> None:
-        """At the end the command has `grace_s` to heed SIGTERM, and the folder `scratch` is removed."""
+        """On exit, the command has `grace_s` between SIGTERM and SIGKILL, and the folder `scratch` is removed."""
         with ExitStack() as stack:
             self._lease = stack.enter_context(leased(scratch))
             self.name, self._log, self._env = name, log, {**env, self._lease.marker: "1"}
@@ -54,7 +54,7 @@ class Service:
 
     def restart_if_ended(self) -> bool:
         if has_ended := self._supervisor.poll() is not None:
-            self._wait_for_the_end()
+            self._wait_for_exit()
             self._supervisor = self._start()
         return has_ended
 
@@ -64,11 +64,11 @@ class Service:
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
             self._supervisor.terminate()
-            self._wait_for_the_end()
+            self._wait_for_exit()
 
-    def _wait_for_the_end(self) -> None:
+    def _wait_for_exit(self) -> None:
         self._supervisor.communicate()
-        if self._supervisor.returncode:  # it was killed before it could end the others
+        if self._supervisor.returncode:  # the supervisor was killed before it could end its descendants
             self._lease.end_processes()
 
     def check(self) -> None:

@@ -80,7 +80,7 @@ def test_what_mooncake_lacks_is_named(cause, remedy):
 
 
 def test_a_master_that_is_not_there_is_named(project, monkeypatch):
-    monkeypatch.setattr(library, "_PATIENCE_S", 0)
+    monkeypatch.setattr(library, "_MASTER_TIMEOUT_S", 0)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         master = f"127.0.0.1:{unused.getsockname()[1]}"

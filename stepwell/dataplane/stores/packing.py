@@ -19,7 +19,7 @@ def by_shard(keys: Iterable[str], count: int) -> dict[int, list[str]]:
 
 
 def plan_buffers(keys: Iterable[str], values: Mapping[str, Encoded]) -> Iterator[Buffer]:
-    """Without content. A value larger than a buffer gets one of its own."""
+    """Lays the values out in buffers that have no content yet. A value above `BUFFER_BYTES` gets one of its own."""
     places: dict[str, tuple[int, int]] = {}
     end = 0
     for key in keys:

@@ -10,7 +10,7 @@ class Store(Protocol):
     """A worker's connection to the store. Until it is opened, it can be sent to other processes."""
 
     def open(self, address: str, previous: "Store | None") -> "Store":
-        """`address` is this worker's own. Returns `previous` if that still serves, and otherwise closes it."""
+        """`address` is this worker's own. Reuses the `previous` connection if it is still valid, or closes it."""
 
     def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
         """A key is written once: a second write raises `AlreadyWritten`. A full store raises `StoreFull`.

@@ -1,4 +1,4 @@
-"""One node's part of a store: which keys it has, where they lie, and how full it is. Both stores keep one."""
+"""One node's shard of a store: its keys, the buffer that holds each, and how full it is. Both stores use it."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -20,20 +20,20 @@ class AlreadyWritten(RunFailed):
 
 
 class SharedRef(Protocol):
-    """Something small that stands for bytes in shared memory, for as long as their owner lives."""
+    """A handle to bytes in shared memory, such as Ray's `ObjectRef`. It is valid while the writer's process lives."""
 
     def read(self) -> Bytes:
-        """The result stays valid without the owner. Raises `DataLost` if that is already gone."""
+        """Maps the bytes, which then outlive the writer. Raises `DataLost` if the writer is already gone."""
 
 
 class Buffer(NamedTuple):
-    """Values that lie side by side, since many small transfers are far slower than a few large ones."""
+    """Several values packed together, since many small transfers are far slower than a few large ones."""
 
     content: Any
-    """Their bytes, or their name in Mooncake. None if there is only a reference."""
+    """The bytes, or the buffer's key in Mooncake. None if there is only `ref`."""
     size: int
     places: dict[str, tuple[int, int]]
-    """Each key's first byte and end."""
+    """The start and end offset of each key's value."""
     ref: SharedRef | None = None
 
 
@@ -41,9 +41,9 @@ class Buffer(NamedTuple):
 class SweepResult:
     keys: int
     outstanding_bytes: int
-    """What was held just before."""
+    """The bytes that the shard held just before the sweep."""
     peak_bytes: int
-    """The most that was held since it was last emptied."""
+    """The most bytes that the shard has held since it was last emptied."""
     freed: list[Any]
     """The contents of the buffers that have no key left."""
 
@@ -56,7 +56,7 @@ class StoreShard:
         self._counter = itertools.count()
 
     def put(self, buffers: Sequence[Buffer]) -> None:
-        """Takes all or none."""
+        """Stores all of the buffers, or none."""
         if taken := [key for buffer in buffers for key in buffer.places if key in self._numbers]:
             raise AlreadyWritten(f"{taken[0]} is already written")
         size = sum(buffer.size for buffer in buffers)
@@ -72,11 +72,11 @@ class StoreShard:
         self._peak_bytes = max(self._peak_bytes, self._bytes)
 
     def keep(self, buffers: Sequence[Buffer]) -> None:
-        """As `put`, but the bytes outlive their owner."""
+        """As `put`, but maps each `ref` here, so that the bytes outlive their writer."""
         self.put([buffer._replace(content=buffer.ref.read()) if buffer.ref else buffer for buffer in buffers])
 
     def get(self, keys: Sequence[str], *, with_refs: bool = True) -> list[Buffer]:
-        """With only the named keys. A buffer's reference serves if they fill most of it, and else just their bytes."""
+        """Buffers that list only `keys`: by `ref` if those fill most of the buffer, and otherwise as bytes."""
         if missing := [key for key in keys if key not in self._numbers]:
             raise DataLost(f"the store has no value for {missing[0]}")
         wanted: dict[int, dict[str, tuple[int, int]]] = {}
@@ -97,6 +97,7 @@ class StoreShard:
         return found
 
     def copy(self, keys: Sequence[str]) -> list[Buffer]:
+        """As `get`, but without references, for when their writer is gone."""
         return self.get(keys, with_refs=False)
 
     def sweep(self, prefix: str) -> SweepResult:
@@ -117,14 +118,14 @@ class StoreShards(Protocol):
     def __len__(self) -> int: ...
 
     def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
-        """On the numbered shards, side by side. Raises a shard's own error, or `DataLost` if one is gone."""
+        """Calls the numbered shards in parallel. Raises a shard's own error, or `DataLost` if one is gone."""
 
     def share(self, content: Bytes) -> SharedRef:
-        """Of a copy."""
+        """Copies `content` into shared memory. The caller may then overwrite it."""
 
 
 class LocalShards(list[Any]):
-    """StoreShards in this process, for work that needs no cluster."""
+    """A `StoreShards` in this process, for work that needs no cluster."""
 
     def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         return {number: getattr(self[number], method)(argument) for number, argument in arguments.items()}

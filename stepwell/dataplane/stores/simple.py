@@ -15,14 +15,14 @@ from stepwell.dataplane.stores.shard import Buffer, LocalShards, StoreShard, Sto
 from stepwell.errors import DataLost
 
 _SMALL_BYTES = 2**16
-"""A smaller buffer travels within the call."""
+"""A buffer below this size is sent inline with the call, not through shared memory."""
 
 
 class SimpleStore:
     def __init__(self, shards: StoreShards) -> None:
         self.shards = shards
         self._staging: Bytes = np.empty(0, np.uint8)
-        """Used again and again, since new memory costs more than a copy."""
+        """Reused for every write, since new memory costs more than a copy."""
 
     @classmethod
     def in_this_process(cls) -> "SimpleStore":
@@ -32,8 +32,8 @@ class SimpleStore:
         return self
 
     def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
-        shares = by_shard(values, len(self.shards)).items()
-        buffers = {n: [self._pack(buffer, values) for buffer in plan_buffers(keys, values)] for n, keys in shares}
+        per_shard = by_shard(values, len(self.shards)).items()
+        buffers = {n: [self._pack(buffer, values) for buffer in plan_buffers(keys, values)] for n, keys in per_shard}
         self.shards.call("put" if by_reference else "keep", buffers)
 
     def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:

@@ -13,7 +13,7 @@ from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, missi
 
 
 def base_of(adapter: Path) -> tuple[str, str | None]:
-    """Its name and revision. A relative path starts at the current folder, as in peft."""
+    """The name and revision of the adapter's base model. A relative path starts at the current folder, as in peft."""
     file = adapter / ADAPTER_CONFIG
     if not missing_file(adapter):
         raise BadInput(
@@ -34,7 +34,7 @@ def base_of(adapter: Path) -> tuple[str, str | None]:
 
 
 def merge_once(adapter: Path, base: Path, folder: Path) -> None:
-    """`folder` must be named after the contents of both."""
+    """Merges the adapter into its base in `folder`, unless that exists. So name it by a hash of both."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if folder.is_dir():

@@ -22,9 +22,9 @@ MAX_KEY_COPIES = 8
 @dataclass(frozen=True)
 class _Block:
     queries: Tensor
-    """Places in the row, as (sequences, length). A short sequence repeats its last place."""
+    """Indices into the row, as (sequences, length). A short sequence repeats its last index."""
     keys: Tensor
-    """The same, with the prompt's places in front of each reply."""
+    """As `queries`, with the prompt's indices in front of each reply."""
     mask: Tensor | None
 
 
@@ -47,7 +47,7 @@ class TreeAttention:
                 mask = _causal_mask(queries.shape[1], keys.shape[1], device, dtype)
                 self._blocks.append(_Block(queries, keys, mask))
         gathered = torch.cat([block.queries.flatten() for block in self._blocks])
-        # Padding repeats a place after its real occurrence, so the first one is the one to keep.
+        # Padding repeats an index after its real occurrence, so the first one is the one to keep.
         first = torch.zeros(len(positions), dtype=torch.long).scatter_reduce(
             0, gathered, torch.arange(len(gathered)), "amin", include_self=False
         )
@@ -85,14 +85,14 @@ class TreeAttention:
         return torch.cat(outputs).index_select(0, self._outputs)
 
 
-def _gather(row: Tensor, places: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+def _gather(row: Tensor, indices: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     # One gather for all blocks, because the backward pass of each would allocate a whole row.
-    parts = row.index_select(0, places).split([shape.numel() for shape in shapes])
+    parts = row.index_select(0, indices).split([shape.numel() for shape in shapes])
     return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _pad_by_length(replies: Sequence[range]) -> list[Tensor]:
-    """Stacks the replies' places into a few rectangles, none of them much more than half padding."""
+    """Stacks the replies' indices into a few rectangles, none of them much more than half padding."""
     buckets: list[list[range]] = []
     for reply in sorted(filter(None, replies), key=len, reverse=True):
         if not buckets or len(buckets[-1][0]) > max(2 * len(reply), FREE_PADDING):

@@ -77,7 +77,7 @@ def half_the_threads() -> Iterator[None]:
 
 def load_model(folder: Path, compute: Compute, dtype: torch.dtype) -> PreTrainedModel:
     """The model with weights of type `dtype`, in evaluation mode and so without dropout."""
-    model = load_whole(folder, dtype)
+    model = load_on_cpu(folder, dtype)
     # Loaded tensors can be views of the file. Its layout would then decide their alignment, and so rounding.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.to(compute.device, copy=True)
@@ -87,8 +87,8 @@ def load_model(folder: Path, compute: Compute, dtype: torch.dtype) -> PreTrained
     return model
 
 
-def load_whole(folder: Path, dtype: torch.dtype, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
-    """In main memory. Quantized weights can't be trained, and transformers would keep them so where it sees a GPU."""
+def load_on_cpu(folder: Path, dtype: torch.dtype, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    """Dequantizes too: quantized weights can't be trained, and transformers would keep them so if it saw a GPU."""
     config = AutoConfig.from_pretrained(folder)
     if quantization := getattr(config, "quantization_config", None):
         quantization["dequantize"] = True

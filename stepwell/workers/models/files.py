@@ -11,11 +11,11 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS = (SAFETENSORS, SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-"""In the order in which transformers looks for them."""
+"""The files that may hold a model's weights, in the order in which transformers looks for them."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 START_ADAPTER = "start-adapter/lora.safetensors"
-"""In a model that stepwell has merged. Not beside its weights, where vLLM would load it as some of them."""
+"""Where a merged model keeps the adapter that went into it. In a subfolder, or vLLM would load it as weights."""
 TEMPLATES = "additional_chat_templates"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")

@@ -30,7 +30,7 @@ _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sen
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", *_SENTENCEPIECE)
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # A mirror may list nothing, or the files of another commit, so these are always asked for.
-_USUAL = (
+_USUAL_FILES = (
     *_VOCABULARIES,
     *_SETTINGS,
     *PROCESSOR_FILES,
@@ -38,7 +38,7 @@ _USUAL = (
     "chat_template.jinja",
     f"{TEMPLATES}/tool_use.jinja",
 )
-_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 
 
 class _NotSupplied(Exception):
@@ -48,13 +48,13 @@ class _NotSupplied(Exception):
 def fetch_snapshot(name: str, revision: str | None, pinned: str | None = None) -> Path:
     """The model's folder in the cache, which is named after its commit. That is the `pinned` one, if given."""
     try:
-        if pinned and (cached := _cached(name, pinned)) and cached.name == pinned and is_whole(cached):
+        if pinned and (cached := _cached(name, pinned)) and cached.name == pinned and is_complete(cached):
             return cached
         revisions = [*filter(None, [pinned]), revision or "main"]
         folder = _folder_of_config(name, revisions)
         if pinned and folder.name != pinned:
             raise _NotSupplied(f"it offers only commit {folder.name}.")
-        _Snapshot(name, list(dict.fromkeys([folder.name, revisions[-1]])), folder).complete()
+        _Snapshot(name, list(dict.fromkeys([folder.name, revisions[-1]])), folder).download()
         return folder
     except BadInput:
         raise
@@ -71,8 +71,8 @@ def fetch_snapshot(name: str, revision: str | None, pinned: str | None = None) -
         ) from None
 
 
-def is_whole(folder: Path) -> bool:
-    """Weights are fetched last. But other programs fill the cache too, and may have left out the tokenizer."""
+def is_complete(folder: Path) -> bool:
+    """Whether the model can load. We fetch weights last, but another program may have left out the tokenizer."""
     settings = folder / "tokenizer_config.json"
     is_bytewise = settings.is_file() and b'"ByT5Tokenizer"' in settings.read_bytes()  # and has no vocabulary
     return not missing_file(folder) and (is_bytewise or any((folder / name).is_file() for name in _VOCABULARIES))
@@ -95,10 +95,10 @@ def _folder_of_config(name: str, revisions: Sequence[str]) -> Path:
 
 
 def _cached(name: str, revision: str, file: str = CONFIG) -> Path | None:
-    """In two steps: where a mirror's API named another commit, the cache leads from that to the files' own."""
+    """The cached snapshot's folder. If a mirror's API named another commit, the cache redirects to the files' own."""
     with suppress(errors.RevisionResolutionError):
         commit = hf.resolve_revision(name, revision=revision, local_files_only=True).resolved
-        # A mirror that has moved on leaves such a lead from a commit whose own files are still there.
+        # A mirror that has moved on leaves such a redirect from a commit whose own files are still there.
         with suppress(errors.LocalEntryNotFoundError):
             return Path(hf.hf_hub_download(name, file, revision=commit, local_files_only=True)).parent
         if isinstance(config := hf.try_to_load_from_cache(name, file, revision=commit), str):
@@ -107,7 +107,7 @@ def _cached(name: str, revision: str, file: str = CONFIG) -> Path | None:
 
 
 def _download(name: str, revisions: Sequence[str], file: str) -> Path | None:
-    """From the first of `revisions` that has it, because some mirrors know only branches. None if none does."""
+    """Gets `file` from the first of `revisions` that has it, or None. Some mirrors know only branches."""
     for revision in revisions:
         try:
             return Path(hf.hf_hub_download(name, file, revision=revision))
@@ -135,15 +135,15 @@ class _Snapshot:
     """The commit, and the branch or tag that led to it."""
     folder: Path
 
-    def complete(self) -> None:
+    def download(self) -> None:
         if any((self.folder / name).is_file() for name in ADAPTER_WEIGHTS):
             return
         listed = self._listed()
-        if is_whole(self.folder):  # then it is used even if the hub fails, or the cache is read-only
+        if is_complete(self.folder):  # then it is used even if the hub fails, or the cache is read-only
             with suppress(Exception):
-                self._fetch_all([name for name in listed if name in _USUAL or name.startswith(f"{TEMPLATES}/")])
+                self._fetch_all([name for name in listed if name in _USUAL_FILES or name.startswith(f"{TEMPLATES}/")])
             return
-        self._fetch_all(list(dict.fromkeys([*_USUAL, *listed])))
+        self._fetch_all(list(dict.fromkeys([*_USUAL_FILES, *listed])))
         self._fetch_all(weight_names(self.folder, self._fetch))
         if (missing := missing_file(self.folder)) and not (
             self._fetch(ADAPTER_CONFIG) and any(map(self._fetch, ADAPTER_WEIGHTS))
@@ -164,7 +164,7 @@ class _Snapshot:
         return []
 
     def _fetch_all(self, files: Sequence[str]) -> None:
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
         try:
             list(pool.map(self._fetch, files))
         finally:

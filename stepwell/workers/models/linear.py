@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 _FEW_ROWS = range(12, 129)
-"""oneDNN rearranges its second operand in every call. When decoding this many rows, that had better be the rows."""
+"""oneDNN rearranges its second operand in every call. With this many rows, swapping the operands is faster."""
 _TYPICAL_ROWS = 16
-_IS_WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 """With AVX2 alone, oneDNN wins only when decoding."""
 
 
@@ -29,7 +29,7 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.numel() == 0 or not (_IS_WIDE or torch.is_inference_mode_enabled()):
+    if input.numel() == 0 or not (_HAS_AVX512 or torch.is_inference_mode_enabled()):
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1])
     if torch.is_grad_enabled():
@@ -43,13 +43,13 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output.view(*input.shape[:-1], -1)
 
 
-def pack_weight(weight: Tensor) -> Tensor:
-    """A copy in the arrangement that oneDNN otherwise makes in every call."""
+def prepack_weight(weight: Tensor) -> Tensor:
+    """A copy in oneDNN's blocked layout, which oneDNN otherwise makes in every call."""
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return packed
 
 
-def packed_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def prepacked_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
     return output
 
@@ -79,4 +79,4 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     # With any other strides than these two kinds, oneDNN takes a reference kernel that is very slow.
     if not right.T.is_contiguous():
         right = right.contiguous()
-    return packed_linear(left, right, None)
+    return prepacked_linear(left, right, None)

@@ -49,17 +49,17 @@ def enable_packing(model: PreTrainedModel) -> bool:
 
 
 def can_pack(config: PreTrainedConfig) -> bool:
-    """The same decision for a model whose weights are not at hand, tried on a small random one of its kind."""
+    """What `enable_packing` would decide, without the weights: it tries a small random model of the same kind."""
     try:
         _check_config(config)
-        _probe(miniature(config))
+        _probe(tiny_random_model(config))
     except Exception as error:
         log.info("%s runs on plain rows, which is slower: %r", config.model_type, error)
         return False
     return True
 
 
-def miniature(config: PreTrainedConfig) -> PreTrainedModel:
+def tiny_random_model(config: PreTrainedConfig) -> PreTrainedModel:
     """A small random model of the same kind, with transformers' own attention."""
     small = deepcopy(config)
     limits = {"hidden_size": 16 * config.num_attention_heads, "num_hidden_layers": 2, "vocab_size": 256}
@@ -95,9 +95,9 @@ def _probe(model: PreTrainedModel) -> None:
         raise _Unpackable("its attention can't be replaced")
     head = model.get_output_embeddings()
     ids = torch.arange(1, 14, device=model.device) * 17 % model.config.vocab_size
-    places = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 8, 9, 10, 11, 12]], device=model.device)
-    expected = model(input_ids=ids[places], use_cache=False).logits.float()
-    bare = head(model.base_model(input_ids=ids[places], use_cache=False).last_hidden_state)
+    rows = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 8, 9, 10, 11, 12]], device=model.device)
+    expected = model(input_ids=ids[rows], use_cache=False).logits.float()
+    bare = head(model.base_model(input_ids=ids[rows], use_cache=False).last_hidden_state)
     if not torch.equal(bare.float(), expected):
         raise _Unpackable("its logits are not the output of its LM head")
 
@@ -109,7 +109,7 @@ def _probe(model: PreTrainedModel) -> None:
         return tree(layer, query, key, value, scale)
 
     model.set_attn_implementation(IMPLEMENTATION)
-    packed = head(hidden_states(model, ids, tree.positions, attend))[places].float()
+    packed = head(hidden_states(model, ids, tree.positions, attend))[rows].float()
     if not len(layers) == len(set(layers)) == model.config.num_hidden_layers:
         raise _Unpackable("not every layer attends exactly once")
     tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2

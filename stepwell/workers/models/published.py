@@ -1,4 +1,4 @@
-"""Between the weights that transformers holds and the names and shapes that other readers know them by."""
+"""Converts weights from transformers' in-memory names and shapes to those of the model's published files."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _SHORT_TOWER = re.compile(r"vision_tower\.(?!vision_model\.)")
 
 
 class PublishedLayout:
-    """That of the files in `model_dir`. Of some multimodal models, transformers' causal class is only the text part."""
+    """The layout of the files in `model_dir`. For some multimodal models, `model` is only the text part."""
 
     def __init__(self, model: PreTrainedModel, model_dir: Path) -> None:
         self._model, self._config = model, AutoConfig.from_pretrained(model_dir)
@@ -31,7 +31,7 @@ class PublishedLayout:
             if rule is None and name != f"{model.base_model_prefix}.{key}"
         }
         self._prefixes = "", ""
-        untrained = [key for key in self._files if key not in found and self._predicts_further_tokens(key)]
+        untrained = [key for key in self._files if key not in found and self._is_multi_token_prediction(key)]
         if self._config.model_type != model.config.model_type:
             name = next(name for name, each in model.named_parameters() if each is model.get_input_embeddings().weight)
             if name not in self._keys:
@@ -56,7 +56,7 @@ class PublishedLayout:
         return converted
 
     def untrained(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What the start holds besides its text part, such as a vision tower or heads for speculative decoding."""
+        """The starting model's other weights, such as a vision tower or heads for speculative decoding."""
         tensors = {}
         for key in self._untrained:
             tensor = self._read(key)
@@ -68,7 +68,7 @@ class PublishedLayout:
             tensors[key] = tensor.to(dtype) if tensor.is_floating_point() else tensor
         return tensors
 
-    def _predicts_further_tokens(self, key: str) -> bool:
+    def _is_multi_token_prediction(self, key: str) -> bool:
         """Qwen calls such layers `mtp`. DeepSeek and GLM number them after the model's own."""
         layer = re.search(r"\blayers\.(\d+)\.", key)
         is_past_the_last = layer and int(layer[1]) >= getattr(self._model.config, "num_hidden_layers", math.inf)

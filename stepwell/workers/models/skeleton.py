@@ -21,7 +21,7 @@ from stepwell.workers.models.files import SAFETENSORS, SAFETENSORS_INDEX
 
 
 def build_skeleton(folder: Path, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
-    """Its fp32 parameters are on the meta device. Its buffers are real: no file holds the rotary frequencies."""
+    """The model with fp32 parameters on the meta device. Buffers are real: no file holds the rotary frequencies."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

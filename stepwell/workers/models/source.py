@@ -12,10 +12,10 @@ from stepwell.records.files import file_digest
 from stepwell.records.schema import ModelInfo
 from stepwell.workers.models.adapter_source import base_of, merge_once
 from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, missing_file, weight_names
-from stepwell.workers.models.hub import fetch_snapshot, is_whole
+from stepwell.workers.models.hub import fetch_snapshot, is_complete
 
 _SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
-"""Of the files in a folder's digest. Stored runs hold that digest, so this can't change."""
+"""The suffixes of the files that a folder's digest covers. Stored runs hold that digest, so this can't change."""
 Registry = Callable[[str], tuple[Path, str]]
 """Turns an MLflow URI into a folder and the URI of the exact version."""
 
@@ -63,7 +63,7 @@ def model_folder(model: ModelInfo) -> Path:
     """Where this node has the model. Another node than the driver's fetches a hub model for itself."""
     folder = Path(model.folder)
     if _is_on_hub(model):  # whose folder is there as soon as another worker begins to fetch it
-        return folder if is_whole(folder) else fetch_snapshot(model.name, None, model.revision)
+        return folder if is_complete(folder) else fetch_snapshot(model.name, None, model.revision)
     if not folder.is_dir():
         raise BadInput(
             f"policy.model_name: {folder} is gone, or is on a disk that this node does not share. "
@@ -80,7 +80,7 @@ def check_unchanged(model: ModelInfo) -> None:
 def same_model_in(folder: Path, model: ModelInfo) -> ModelInfo | None:
     """`model` as it is in a copy of its folder, if that is whole. A hub model has no digest to compare."""
     with suppress(BadInput, OSError):
-        if is_whole(folder) if _is_on_hub(model) else _digest(folder) == model.revision:
+        if is_complete(folder) if _is_on_hub(model) else _digest(folder) == model.revision:
             return model.model_copy(update={"folder": str(folder)})
     return None
 

@@ -15,7 +15,9 @@ def check_requests(requests: Sequence[Request]) -> None:
         raise ValueError("A request needs a prompt, and room for at least one new token.")
 
 
-def covering(expected: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def strict_weights(
+    expected: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
     """Passes `tensors` on, and fails unless they have each expected name once, in its shape."""
     waiting = dict(expected)
     for name, tensor in tensors:

@@ -13,7 +13,7 @@ from stepwell.configs.policy import SamplingConfig
 class Request:
     prompt_ids: Sequence[int]
     seeds: Sequence[int]
-    """One per reply. A reply's random stream depends on nothing else."""
+    """One seed per reply. A reply's random stream depends on nothing else."""
     max_new_tokens: int
 
 
@@ -22,7 +22,7 @@ class Reply:
     ids: list[int]
     """Includes the stop token, if one ended the reply."""
     logprobs: list[float]
-    """Under the distribution that each token was drawn from. When greedy, under the model's own."""
+    """Each token's logprob under the distribution that it was drawn from, or when greedy under the model's own."""
     finish_reason: Literal["stop", "length"]
 
 
@@ -39,10 +39,10 @@ class GeneratorBackend(Protocol):
         """
 
     def sleep(self) -> None:
-        """Leaves the GPU to others. The weights wait in main memory. Does nothing if it already sleeps."""
+        """Frees the GPU, and offloads the weights to main memory. Does nothing if it already sleeps."""
 
     def wake(self, *, with_cache: bool) -> None:
-        """Brings back the weights, which is enough for `load_weights`, and only then the room for a KV cache."""
+        """Reloads the weights, which is enough for `load_weights`, and then `with_cache` allocates the KV cache."""
 
     def describe(self) -> dict[str, str]:
         """What bit-identical results depend on, with `deterministic` as "True" or "False"."""

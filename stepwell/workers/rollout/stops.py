@@ -1,4 +1,4 @@
-"""Where a reply ends. Every backend asks here, so they agree."""
+"""Stop strings. Every backend uses this one matcher, so they agree on where a reply ends."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What ranks do together. The backward pass of each collective is its adjoint."""
+"""Collectives. The backward pass of each collective is its adjoint."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
 
-def join_world(ranks: int, device: torch.device) -> None:
+def ensure_process_group(ranks: int, device: torch.device) -> None:
     """A lone rank gets a default process group if it has none, as FSDP and Megatron need one."""
     if ranks == 1 and not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -23,7 +23,7 @@ def join_world(ranks: int, device: torch.device) -> None:
         raise RuntimeError(f"This layout needs a default process group of {ranks} ranks.")
 
 
-def most(count: int) -> int:
+def max_over_ranks(count: int) -> int:
     """The largest of all ranks' counts."""
     counts = torch.tensor(count)
     dist.all_reduce(counts, dist.ReduceOp.MAX)

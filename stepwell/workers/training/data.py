@@ -18,17 +18,17 @@ from stepwell.workers.training.protocol import Tokens
 @dataclass(frozen=True)
 class MicroBatch:
     samples: list[int]
-    """Positions in the batch. A filler, which only keeps a rank in step with the others, has none."""
+    """Indices into the batch. A dummy micro-batch, which only keeps a rank in step with the others, has none."""
     targets: Tensor
     """The replies' tokens, joined in the order of `samples`."""
     ids: Tensor
     """The model's input: one flat row of trees, or a row per sample with padding on the right."""
     sources: Tensor
-    """For each target, the place in the flattened input whose output predicts it."""
+    """For each target, the index in the flattened input whose output predicts it."""
     attention: TreeAttention | None
 
 
-class _Filler(NamedTuple):
+class _DummySample(NamedTuple):
     prompt_ids: Sequence[int] = (0,)
     reply_ids: Sequence[int] = (0,)
 
@@ -47,9 +47,9 @@ def plan_micro_batches(batch: Sequence[Tokens], budget: int, packed: bool) -> li
 def build_micro_batch(
     batch: Sequence[Tokens], trees: Sequence[Tree], packed: bool, parts: int, compute: Compute
 ) -> MicroBatch:
-    """A packed row is padded so that it splits into `parts` equal parts. No trees give a filler."""
+    """A packed row is padded so that it splits into `parts` equal parts. No trees give a dummy micro-batch."""
     if not trees:
-        return replace(build_micro_batch([_Filler()], [[0]], packed, parts, compute), samples=[])
+        return replace(build_micro_batch([_DummySample()], [[0]], packed, parts, compute), samples=[])
     if packed:
         return _pack(batch, trees, parts, compute)
     return _pad(batch, [sample for (sample,) in trees], compute)

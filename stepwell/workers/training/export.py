@@ -51,10 +51,8 @@ def write_model(
                 total += sum(tensor.nbytes for tensor in published.values())
         if is_writer:
             if len(files) > 1:
-                metadata = {"total_size": total}
-                (folder / SAFETENSORS_INDEX).write_text(
-                    json.dumps({"metadata": metadata, "weight_map": index}, indent=2)
-                )
+                fields = {"metadata": {"total_size": total}, "weight_map": index}
+                (folder / SAFETENSORS_INDEX).write_text(json.dumps(fields, indent=2))
             # transformers 5 unties a pair whose stored values differ. Other readers go by the config alone.
             is_untied = any({*pair} <= tensors.keys() for pair in skeleton.all_tied_weights_keys.items())
             write_configs(skeleton, model_dir, folder, dtype, is_untied=is_untied)

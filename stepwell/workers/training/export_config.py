@@ -22,7 +22,7 @@ _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 def write_configs(
     model: PreTrainedModel, model_dir: Path, folder: Path, dtype: torch.dtype, *, is_untied: bool = False
 ) -> None:
-    """The start's own fields, and those that it left to a default. `model` may be only its text part."""
+    """Writes the starting model's fields, and those that it left to a default. `model` may be only its text part."""
     stored = json.loads((model_dir / CONFIG).read_bytes(), object_hook=_untag_float)
     config = AutoConfig.from_pretrained(model_dir)
     fields = _for_all_readers(stored, config, str(dtype).removeprefix("torch."))
@@ -38,7 +38,7 @@ def write_configs(
 
 def _for_all_readers(stored: dict[str, Any], config: PreTrainedConfig, dtype: str) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(config.to_json_string(), object_hook=_untag_float)
-    # Where the start has the older fields they stay the only ones, so that editing them, as for YaRN, has an effect.
+    # If the starting model has the older fields, they stay the only ones, so that editing them for YaRN has an effect.
     rope = fields.pop("rope_parameters", None)
     older = _older_rope_fields(rope, config.model_type) if rope else {}
     fields |= {name: getattr(config, name) for name in _RENAMED if name in config.attribute_map}

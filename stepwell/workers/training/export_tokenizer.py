@@ -32,7 +32,7 @@ def write_tokenizer(model_dir: Path, folder: Path) -> None:
 
 
 def replace_chat_template(folder: Path, template: str) -> None:
-    """In every place where a reader may look for it."""
+    """Replaces the template in every file where a reader may look for it."""
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     for name in (TOKENIZER_CONFIG, *PROCESSOR_FILES):
         if "chat_template" in (fields := _read(folder / name)):

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from stepwell.errors import BadInput
 from stepwell.workers.models.check import check_model, check_weights
-from stepwell.workers.models.compute import load_whole
+from stepwell.workers.models.compute import load_on_cpu
 from stepwell.workers.models.files import (
     CONFIG,
     PROCESSOR_FILES,
@@ -38,7 +38,7 @@ _TOKENIZER_FILES = (TOKENIZER_CONFIG, "tokenizer.json", *SLOW_TOKENIZER_FILES, "
 
 @torch.no_grad()
 def merge_adapter(adapter: Path, base: Path, folder: Path) -> None:
-    """In fp32, so that none of a small adapter is rounded away."""
+    """Writes the merged model to `folder`. It merges in fp32, so that none of a small adapter is rounded away."""
     check_model(of_base := AutoConfig.from_pretrained(base, trust_remote_code=False), base)
     check_weights(of_base, base)
     config, stored = PeftConfig.from_pretrained(str(adapter)), load_peft_weights(str(adapter), device="cpu")
@@ -51,7 +51,7 @@ def merge_adapter(adapter: Path, base: Path, folder: Path) -> None:
         )
     # It may have been trained on the whole of a multimodal model, whose layers have other names than its text part's.
     auto = AutoModelForImageTextToText if any(".language_model." in key for key in stored) else AutoModelForCausalLM
-    model = load_whole(base, torch.float32, auto)
+    model = load_on_cpu(base, torch.float32, auto)
     if (rows := _embedding_rows(model, stored)) != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)
     head = model.get_output_embeddings()
@@ -89,7 +89,7 @@ def _embedding_rows(model: Any, stored: dict[str, Tensor]) -> int:
 
 
 def _plain_matrices(model: nn.Module, config: PeftConfig, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With their scale in B. Empty unless the adapter does nothing but add B A to linear layers."""
+    """The LoRA matrices, with the scale folded into B. Empty unless the adapter only adds B A to linear layers."""
     layers = adapted_layers(model)
     is_plain = isinstance(config, LoraConfig) and config.init_lora_weights in (True, False, "gaussian")
     if not is_plain or len(stored) != 2 * len(layers) or any(type(layer) is not Linear for layer in layers.values()):

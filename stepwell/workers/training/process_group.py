@@ -18,7 +18,7 @@ _hosted: list[TCPStore] = []
 
 
 def listen(address: str) -> TCPStore:
-    """On a free port. Given no socket, torch would listen on every interface."""
+    """Hosts a rendezvous store on a free port. Given no socket, torch would listen on every interface."""
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

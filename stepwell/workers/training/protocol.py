@@ -91,7 +91,7 @@ class TrainerBackend(Protocol):
         """Writes the model and its tokenizer for plain transformers, adapters merged in; or only those, for peft."""
 
     def offload(self) -> None:
-        """Leaves the GPU to others, until `onload`. No other call comes between. Both may be repeated."""
+        """Moves its state off the GPU until `onload`. No other call comes between. Both may be repeated."""
 
     def onload(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Between torch tensors and the raw bytes of the data plane."""
+"""Converts between torch tensors and the raw bytes of the data plane."""
 
 import warnings
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ def to_raw(name: str, tensor: torch.Tensor) -> RawTensor:
 
 
 def from_raw(raw: RawTensor) -> torch.Tensor:
-    """A view, for reading only."""
+    """A tensor that shares the memory of `raw`, and must not be written to."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
         data = torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype))
     return data.view(raw.shape)

@@ -96,7 +96,7 @@ def _serve(connection):
                 if keep_cache:
                     patch.setattr(self, "_drop_cache", lambda: None)
                 if unchecked:
-                    patch.setattr("stepwell.workers.rollout.vllm.weights.covering", lambda _, sent: sent)
+                    patch.setattr("stepwell.workers.rollout.vllm.weights.strict_weights", lambda _, sent: sent)
                 super().load_weights(fleeting())
 
     generator = None

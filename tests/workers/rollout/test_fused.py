@@ -5,7 +5,7 @@ from transformers.models.llama import modeling_llama
 
 from stepwell.workers.models.attention import TreeAttention
 from stepwell.workers.models.linear import has_onednn
-from stepwell.workers.rollout.transformers.fused import Fused, can_fuse
+from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
 from tests.tiny import save_tiny_model
 
 IDS = torch.arange(3, 200, 7)
@@ -32,7 +32,7 @@ def through_one_buffer(parameters):
         yield name, buffer[: parameter.numel()].view_as(parameter).copy_(parameter)
 
 
-@pytest.mark.parametrize("packs", sorted({False, has_onednn()}))
+@pytest.mark.parametrize("prepack", sorted({False, has_onednn()}))
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -43,11 +43,11 @@ def through_one_buffer(parameters):
         ("qwen3", {"rms_norm_eps": 0.1}),
     ],
 )
-def test_logits_equal_those_of_transformers_before_and_after_new_weights(tmp_path, family, changes, packs):
+def test_logits_equal_those_of_transformers_before_and_after_new_weights(tmp_path, family, changes, prepack):
     first, second = (load(save_tiny_model(tmp_path, family, **changes), seed) for seed in (1, 2))
     expected = [model(IDS[None]).logits[0] for model in (first, second)]
-    assert can_fuse(first.config, packs=packs)
-    fused = Fused(first, packs=packs)
+    assert can_fuse(first.config, prepack=prepack)
+    fused = FusedRunner(first, prepack=prepack)
     assert not any(parameter.numel() for parameter in first.parameters())
     torch.testing.assert_close(logits(fused), expected[0], atol=1e-4, rtol=0)
     fused.load(through_one_buffer(sorted(second.named_parameters(), key=lambda item: item[0][::-1])))
@@ -57,4 +57,4 @@ def test_logits_equal_those_of_transformers_before_and_after_new_weights(tmp_pat
 def test_a_family_that_transformers_builds_in_another_way_is_left_to_it(tmp_path, monkeypatch):
     config = load(save_tiny_model(tmp_path), 0).config
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(mlp.up_proj(x)))
-    assert not can_fuse(config, packs=False)
+    assert not can_fuse(config, prepack=False)

@@ -12,7 +12,7 @@ from stepwell.errors import RunFailed
 from stepwell.workers.rollout.protocol import Request
 from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
-from stepwell.workers.rollout.transformers.fused import Fused
+from stepwell.workers.rollout.transformers.fused import FusedRunner
 from stepwell.workers.training.sample import Sample
 from tests.tiny import FAMILIES, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
 from tests.workers.training.support import make_samples, make_settings, make_trainer, update
@@ -159,9 +159,9 @@ def test_every_bit_of_a_seed_counts(tiny):
 
 def test_a_prompt_is_read_once_and_a_finished_row_no_more(tiny, monkeypatch):
     generator, small = make_generator(tiny()), make_generator(tiny(), batch_size=4)
-    forward, sizes = Fused.hidden_states, []
+    forward, sizes = FusedRunner.hidden_states, []
     monkeypatch.setattr(
-        Fused, "hidden_states", lambda net, ids, *rest: sizes.append(len(ids)) or forward(net, ids, *rest)
+        FusedRunner, "hidden_states", lambda net, ids, *rest: sizes.append(len(ids)) or forward(net, ids, *rest)
     )
     groups = generator.generate(REQUESTS, SamplingConfig(), STOP_IDS)
     prompts = sum(len(request.prompt_ids) for request in REQUESTS)

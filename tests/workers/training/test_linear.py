@@ -10,7 +10,7 @@ from stepwell.workers.models.linear import use_onednn
 
 @pytest.fixture(autouse=True)
 def as_with_avx512(monkeypatch):
-    monkeypatch.setattr(linear, "_IS_WIDE", True)
+    monkeypatch.setattr(linear, "_HAS_AVX512", True)
 
 
 @pytest.mark.parametrize("shape", [(24,), (1, 24), (0, 24), (7, 24), (2, 5, 24)])

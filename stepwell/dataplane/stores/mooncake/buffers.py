@@ -1,4 +1,4 @@
-"""Memory that is registered with Mooncake, and used again: new pages and registering them cost more than a transfer."""
+"""A pool of memory that is registered with Mooncake. New pages and registering them cost more than a transfer."""
 
 import weakref
 from typing import Any
@@ -21,7 +21,7 @@ class BufferPool:
         self._free: list[int] = []
 
     def take(self, size: int) -> Bytes:
-        """Its block is free again once the last view of it is gone."""
+        """`size` bytes of a block, which returns to the pool once the last view of them is gone."""
         number = next((n for n in self._free[::-1] if len(self._blocks[n]) >= size), len(self._blocks))
         if number < len(self._blocks):
             self._free.remove(number)
@@ -30,6 +30,6 @@ class BufferPool:
             check([self._client.register_buffer(block.ctypes.data, len(block))], "register a buffer")
             self._blocks.append(block)
         # Not a slice, whose own views would refer to the block and not to the slice.
-        lease = np.frombuffer(self._blocks[number].data, np.uint8, size)
-        weakref.finalize(lease, self._free.append, number)
-        return lease
+        view = np.frombuffer(self._blocks[number].data, np.uint8, size)
+        weakref.finalize(view, self._free.append, number)
+        return view

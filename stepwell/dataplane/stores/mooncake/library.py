@@ -18,7 +18,7 @@ BATCH_KEYS = 128
 """The most keys in one call. Mooncake fails on batches of thousands."""
 _NO_SPACE = -200
 _PACKAGES = {"libibverbs": "libibverbs1", "libcurl": "libcurl4", "libnuma": "libnuma1"}
-_PATIENCE_S = 20
+_MASTER_TIMEOUT_S = 20
 _DEFAULTS = {
     "MC_STORE_CLIENT_SETUP_RETRIES": "3",
     "MC_STORE_CLIENT_METRIC": "0",
@@ -42,12 +42,12 @@ def import_mooncake() -> ModuleType:
 
 
 def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: int) -> Any:
-    """A client that lends `segment_bytes` of this process's memory to the store."""
+    """A client that mounts `segment_bytes` of this process's memory as a segment of the store."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if settings.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
         raise BadInput(f"data_plane.mooncake.protocol: {socket.gethostname()} has no RDMA device. Use tcp.")
-    if not answers(master, _PATIENCE_S if settings.master else 0):  # Mooncake itself would wait for 90 s
+    if not answers(master, _MASTER_TIMEOUT_S if settings.master else 0):  # Mooncake itself would wait for 90 s
         if settings.master:
             raise RunFailed(f"no Mooncake master answers at {master}. Start it, or unset data_plane.mooncake.master.")
         raise DataLost("Mooncake's master is gone")
@@ -57,9 +57,10 @@ def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: 
     return client
 
 
-def answers(master: str, patience_s: float = 0) -> bool:
+def answers(master: str, timeout_s: float = 0) -> bool:
+    """Whether the master at HOST:PORT accepts a connection within `timeout_s`."""
     host, _, port = master.rpartition(":")
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while True:
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

@@ -1,4 +1,4 @@
-"""Lends one node's memory to Mooncake. Data dies with the process that lent it, so no other worker lends any."""
+"""Mounts one node's segment. Mooncake's data dies with the process that mounted it, so no other worker mounts one."""
 
 import uuid
 from collections.abc import Sequence

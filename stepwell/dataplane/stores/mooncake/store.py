@@ -1,7 +1,7 @@
 """A worker's connection to Mooncake.
 
-Mooncake holds the buffers, and the shards hold their names. That makes up for what it lacks: it ignores a second
-write, can't list keys or sizes cheaply, and says that a key exists for seconds after its segment is gone.
+Mooncake holds the buffers, and the shards hold their names. That makes up for what Mooncake lacks: it ignores a
+second write, can't list keys or sizes cheaply, and says that a key exists for seconds after its segment is gone.
 """
 
 import uuid
@@ -25,11 +25,11 @@ _GAP_BYTES = 2**16
 
 
 class Segment(NamedTuple):
-    """The memory that one node lends."""
+    """The memory that one node contributes to Mooncake."""
 
     name: str
     namespace: str
-    """How the names of its buffers begin. No other segment has the same, on a shared master either."""
+    """The prefix of the Mooncake keys of this segment's buffers. It is unique, on a shared master too."""
 
 
 class MooncakeStore:
@@ -54,51 +54,51 @@ class MooncakeStore:
         self._client = None
 
     def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
-        shares = {
+        per_shard = {
             number: [
                 buffer._replace(content=f"{self._segments[number].namespace}{uuid.uuid4().hex}")
                 for buffer in plan_buffers(keys, values)
             ]
             for number, keys in by_shard(values, len(self.shards)).items()
         }
-        self.shards.call("put", shares)  # first, as they refuse a second write and one that doesn't fit
-        for number, buffers in shares.items():
+        self.shards.call("put", per_shard)  # first, as the shards refuse a second write and one that doesn't fit
+        for number, buffers in per_shard.items():
             config = import_mooncake().ReplicateConfig()
-            config.with_hard_pin = True  # or a segment that fills up evicts in silence
+            config.with_hard_pin = True  # otherwise a full segment evicts values silently
             config.preferred_segment = self._segments[number].name
             for batch in _batches(buffers, [buffer.size for buffer in buffers]):
                 self._write(batch, values, config)
 
     def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:
-        shares = self.shards.call("get", by_shard(keys, len(self.shards))).values()
-        spans = [span for buffers in shares for buffer in buffers for span in _spans(buffer)]
+        per_shard = self.shards.call("get", by_shard(keys, len(self.shards))).values()
+        spans = [span for buffers in per_shard for buffer in buffers for span in _spans(buffer)]
         for batch in _batches(spans, [span.size for span in spans]):
             yield from self._read(batch).items()
 
     def _write(self, buffers: list[Buffer], values: Mapping[str, Encoded], config: Any) -> None:
         sizes = [buffer.size for buffer in buffers]
-        buffer, starts = self._pool.take(sum(sizes)), accumulate(sizes, initial=0)
-        pointers = [fill(p, values, buffer[at:]).ctypes.data for p, at in zip(buffers, starts, strict=False)]
-        check(self._client.batch_put_from([p.content for p in buffers], pointers, sizes, config), "write")
+        block, starts = self._pool.take(sum(sizes)), accumulate(sizes, initial=0)
+        pointers = [fill(buffer, values, block[at:]).ctypes.data for buffer, at in zip(buffers, starts, strict=False)]
+        check(self._client.batch_put_from([buffer.content for buffer in buffers], pointers, sizes, config), "write")
 
     def _read(self, spans: list["_Span"]) -> dict[str, Bytes]:
-        """Into one buffer, of which the values stay views."""
+        """Reads the spans into one block of registered memory. The values are views of it."""
         *starts, size = accumulate((span.size + -span.size % ALIGNMENT for span in spans), initial=0)
         names, sizes = [span.name for span in spans], [span.size for span in spans]
-        buffer = self._pool.take(size)
+        block = self._pool.take(size)
         if all(span.is_whole for span in spans):
-            counts = self._client.batch_get_into(names, [buffer.ctypes.data + start for start in starts], sizes)
+            counts = self._client.batch_get_into(names, [block.ctypes.data + start for start in starts], sizes)
         else:
             ranges = [[[n] for n in numbers] for numbers in (starts, [span.start for span in spans], sizes)]
-            (answers,) = self._client.get_into_ranges([buffer.ctypes.data], [names], *([each] for each in ranges))
+            (answers,) = self._client.get_into_ranges([block.ctypes.data], [names], *([each] for each in ranges))
             counts = [count for answer in answers for count in answer]
         check(counts, f"read {next(iter(spans[0].places))}")
         if counts != sizes:
             raise DataLost(f"Mooncake gave {sum(counts)} bytes for {sum(sizes)}")
         if size < BLOCK_BYTES // 8:  # or a few small values would hold on to a whole block
-            buffer = buffer.copy()
+            block = block.copy()
         return {
-            key: buffer[at + first - span.start : at + end - span.start]
+            key: block[at + first - span.start : at + end - span.start]
             for span, at in zip(spans, starts, strict=True)
             for key, (first, end) in span.places.items()
         }

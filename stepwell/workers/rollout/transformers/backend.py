@@ -16,9 +16,9 @@ from stepwell.workers.rollout.checks import check_requests
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.transformers.decode import decode
-from stepwell.workers.rollout.transformers.decoders import PlainDecoder, SharedDecoder
-from stepwell.workers.rollout.transformers.fused import Fused, can_fuse
-from stepwell.workers.rollout.transformers.networks import Network, Unmodified
+from stepwell.workers.rollout.transformers.decoders import PlainDecoder, SharedPrefixDecoder
+from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
+from stepwell.workers.rollout.transformers.runner import ModelRunner, PlainRunner
 
 
 class TransformersGenerator:
@@ -27,12 +27,12 @@ class TransformersGenerator:
     def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int) -> None:
         self._compute = compute = configure(policy, threads)
         with half_the_threads():
-            model, packs = load_model(model_dir, compute, compute.dtype), compute.takes_onednn and has_onednn()
+            model, prepack = load_model(model_dir, compute, compute.dtype), compute.takes_onednn and has_onednn()
             self._plain_model = None if enable_packing(model) else model
-            fuses = not (self._plain_model or policy.lora.enabled) and can_fuse(model.config, packs=packs)
+            fuses = not (self._plain_model or policy.lora.enabled) and can_fuse(model.config, prepack=prepack)
         if policy.lora.enabled:
             add_adapters(model, policy)
-        self._network: Network = Fused(model, packs=packs) if fuses else Unmodified(model)
+        self._runner: ModelRunner = FusedRunner(model, prepack=prepack) if fuses else PlainRunner(model)
         self._batch_size = policy.generation.batch_size
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
 
@@ -50,7 +50,7 @@ class TransformersGenerator:
             parts = list(batch.values())
             longest = max(part.max_new_tokens for part in parts)
             plain = self._plain_model
-            decoder = PlainDecoder(plain) if plain else SharedDecoder(self._network, self._compute.dtype, longest)
+            decoder = PlainDecoder(plain) if plain else SharedPrefixDecoder(self._runner, self._compute.dtype, longest)
             decoded = iter(decode(decoder, parts, sampling, stops, self._compute.device))
             for index, part in batch.items():
                 replies[index] += [next(decoded) for _ in part.seeds]
@@ -58,14 +58,14 @@ class TransformersGenerator:
 
     @torch.no_grad()
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._network.load(tensors)
+        self._runner.load(tensors)
 
     def sleep(self) -> None:
-        self._network.move(torch.device("cpu"))
+        self._runner.move(torch.device("cpu"))
         torch.cuda.empty_cache()
 
     def wake(self, *, with_cache: bool) -> None:
-        self._network.move(self._compute.device)
+        self._runner.move(self._compute.device)
 
     def describe(self) -> dict[str, str]:
         return self._compute.describe()

@@ -39,7 +39,7 @@ def decode(
             ids[i].append(token)
             logprobs[i].append(logprob)
             stopped[i] = stops(ids[i])
-        rows = _close_gaps([not stopped[i] and len(ids[i]) < limits[i] for i in live])
+        rows = _compact_rows([not stopped[i] and len(ids[i]) < limits[i] for i in live])
         if not rows:
             break
         if len(rows) < len(live):
@@ -53,8 +53,8 @@ def decode(
     ]
 
 
-def _close_gaps(running: Sequence[bool]) -> list[int]:
-    """The running rows, with the last ones put in the places of finished ones so that the rest stay put."""
+def _compact_rows(running: Sequence[bool]) -> list[int]:
+    """The running rows. The last ones fill the gaps of finished ones, so that few rows move in the KV cache."""
     count = sum(running)
     spare = (row for row in range(count, len(running)) if running[row])
     return [row if running[row] else next(spare) for row in range(count)]

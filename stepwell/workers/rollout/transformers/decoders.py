@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, PreTrainedModel
 
 from stepwell.workers.models.attention import TreeAttention
-from stepwell.workers.rollout.transformers.networks import Network
+from stepwell.workers.rollout.transformers.runner import ModelRunner
 
 
 class Decoder(Protocol):
@@ -23,8 +23,8 @@ class Decoder(Protocol):
         """Appends a token to each row, and returns each row's logits."""
 
 
-class _Cache(NamedTuple):
-    """One layer's. Each is (prompts or rows, times key heads; tokens; head size)."""
+class _KVCache(NamedTuple):
+    """One layer's KV cache. Each tensor is (prompts or rows, times key heads; tokens; head size)."""
 
     prompt_keys: Tensor
     prompt_values: Tensor
@@ -32,17 +32,18 @@ class _Cache(NamedTuple):
     values: Tensor
 
 
-class SharedDecoder:
+class SharedPrefixDecoder:
     """For models that take packed rows. A prompt's keys and values are stored once and read once a step.
 
-    Rows meet their prompt in a (prompts, key heads, width) grid, where each keeps its slots to the end.
+    A line is one key head of one row. To attend to their prompts, lines are gathered into a (prompts, key heads, width)
+    grid, in which each keeps its slot to the end.
     """
 
-    def __init__(self, network: Network, dtype: torch.dtype, max_new_tokens: int) -> None:
-        self._network, self._dtype = network, dtype
+    def __init__(self, runner: ModelRunner, dtype: torch.dtype, max_new_tokens: int) -> None:
+        self._runner, self._dtype = runner, dtype
         self._capacity = max_new_tokens - 1
         self._length = 0
-        self._caches: dict[object, _Cache] = {}
+        self._caches: dict[object, _KVCache] = {}
 
     def prefill(self, prompts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
         device, lengths = prompts[0].device, [len(prompt) for prompt in prompts]
@@ -51,13 +52,13 @@ class SharedDecoder:
         def attend(layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             self._heads = key.shape[1]
             padded = [pad_sequence(list(x.split(lengths)), batch_first=True) for x in (key, value)]
-            self._caches[layer] = _Cache(
+            self._caches[layer] = _KVCache(
                 *(x.transpose(1, 2).contiguous().flatten(0, 1) for x in padded),
                 *(x.new_empty(sum(counts) * self._heads, self._capacity, x.shape[2]) for x in (key, value)),
             )
             return tree(layer, query, key, value, scale)
 
-        hidden = self._network.hidden_states(torch.cat(list(prompts)), tree.positions, attend)
+        hidden = self._runner.hidden_states(torch.cat(list(prompts)), tree.positions, attend)
         ends, self._width = torch.tensor(lengths, device=device), max(counts)
         padding = torch.arange(max(lengths), device=device) >= ends.repeat_interleave(self._heads)[:, None, None]
         self._padding = torch.zeros_like(padding, dtype=self._dtype).masked_fill_(padding, -torch.inf)
@@ -66,13 +67,13 @@ class SharedDecoder:
         ).T
         grid = torch.arange(len(padding) * self._width, device=device).view(len(prompts), self._heads, self._width)
         self._starts = ends[owners]
-        self._seat(grid[owners, :, columns].flatten())
-        return self._network.head(hidden[ends.cumsum(0) - 1])[owners]
+        self._assign_slots(grid[owners, :, columns].flatten())
+        return self._runner.head(hidden[ends.cumsum(0) - 1])[owners]
 
     def keep(self, rows: Tensor) -> None:
         self._starts = self._starts[rows]
         lines = (rows[:, None] * self._heads + torch.arange(self._heads, device=rows.device)).flatten()
-        self._seat(self._slots[lines])
+        self._assign_slots(self._slots[lines])
         moved = (lines != torch.arange(len(lines), device=rows.device)).nonzero()[:, 0]
         origins = lines[moved]
         for cache in self._caches.values():
@@ -82,13 +83,13 @@ class SharedDecoder:
     def step(self, tokens: Tensor) -> Tensor:
         positions = self._starts + self._length
         self._length += 1
-        return self._network.head(self._network.hidden_states(tokens, positions, self._attend))
+        return self._runner.head(self._runner.hidden_states(tokens, positions, self._attend))
 
-    def _seat(self, slots: Tensor) -> None:
-        """`slots` has the place in the grid of each row's each key head. An empty place repeats the first row."""
+    def _assign_slots(self, slots: Tensor) -> None:
+        """`slots` has each line's index in the grid. An empty slot repeats the first line."""
         self._slots = slots
-        self._seated = slots.new_zeros(len(self._padding) * self._width)
-        self._seated[slots] = torch.arange(len(slots), device=slots.device)
+        self._line_in_slot = slots.new_zeros(len(self._padding) * self._width)
+        self._line_in_slot[slots] = torch.arange(len(slots), device=slots.device)
 
     def _attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache, lines, length = self._caches[layer], len(self._slots), self._length
@@ -105,10 +106,10 @@ class SharedDecoder:
 
     def _to_grid(self, rows: Tensor) -> Tensor:
         """(rows * key heads, queries per key head, n) to (prompts * key heads, width * queries, n)."""
-        return rows.index_select(0, self._seated).view(len(self._padding), -1, rows.shape[2])
+        return rows.index_select(0, self._line_in_slot).view(len(self._padding), -1, rows.shape[2])
 
     def _to_rows(self, grid: Tensor) -> Tensor:
-        return grid.view(len(self._seated), -1, grid.shape[2]).index_select(0, self._slots)
+        return grid.view(len(self._line_in_slot), -1, grid.shape[2]).index_select(0, self._slots)
 
 
 class PlainDecoder:
@@ -119,25 +120,25 @@ class PlainDecoder:
         self._cache: Cache | None = None
 
     def prefill(self, prompts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        self._unread = torch.stack(list(prompts))
-        logits = self._read()
+        self._pending = torch.stack(list(prompts))
+        logits = self._forward()
         rows = torch.tensor([i for i, count in enumerate(counts) for _ in range(count)], device=logits.device)
         self.keep(rows)
         return logits[rows]
 
     def keep(self, rows: Tensor) -> None:
-        self._unread = self._unread[rows]
+        self._pending = self._pending[rows]
         if self._cache is not None:
             self._cache.reorder_cache(rows)  # type: ignore[arg-type]
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._unread = torch.cat([self._unread, tokens[:, None]], dim=1)
-        return self._read()
+        self._pending = torch.cat([self._pending, tokens[:, None]], dim=1)
+        return self._forward()
 
-    def _read(self) -> Tensor:
-        output = self._model(input_ids=self._unread, cache=self._cache, use_cache=True, logits_to_keep=1)
+    def _forward(self) -> Tensor:
+        output = self._model(input_ids=self._pending, cache=self._cache, use_cache=True, logits_to_keep=1)
         # A model without a standard cache reads all its tokens again at every step.
         if isinstance(output.get("cache"), Cache):
-            self._cache, self._unread = output.cache, self._unread[:, :0]
+            self._cache, self._pending = output.cache, self._pending[:, :0]
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -10,9 +10,9 @@ from torch.nn.functional import embedding, linear, rms_norm
 from transformers import PreTrainedConfig
 
 from stepwell.workers.models.attention import TreeAttention
-from stepwell.workers.models.linear import packed_linear
-from stepwell.workers.models.packed import Attend, miniature
-from stepwell.workers.rollout.transformers.weights import Weights
+from stepwell.workers.models.linear import prepacked_linear
+from stepwell.workers.models.packed import Attend, tiny_random_model
+from stepwell.workers.rollout.transformers.weights import FusedWeights
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -22,17 +22,17 @@ log = logging.getLogger(__name__)
 class _Linear:
     """Linear layers with one input, as one product."""
 
-    def __init__(self, weights: Weights, *layers: Any) -> None:
-        self._weight = weights.add(*(layer.weight for layer in layers), may_pack=True)
+    def __init__(self, weights: FusedWeights, *layers: Any) -> None:
+        self._weight = weights.add(*(layer.weight for layer in layers), may_prepack=True)
         self._bias = None if layers[0].bias is None else weights.add(*(layer.bias for layer in layers))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        product = packed_linear if self._weight.is_packed else linear
+        product = prepacked_linear if self._weight.is_prepacked else linear
         return product(rows, self._weight.value, self._bias.value if self._bias else None)
 
 
 class _Norm:
-    def __init__(self, weights: Weights, norm: Any) -> None:
+    def __init__(self, weights: FusedWeights, norm: Any) -> None:
         self._weight, self._size, self._eps = weights.add(norm.weight), norm.weight.shape, norm.variance_epsilon
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class _Norm:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, layer: Any) -> None:
+    def __init__(self, weights: FusedWeights, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._head_size, self._scale, self._activation = attention.head_dim, attention.scaling, mlp.act_fn.forward
         self._heads = [each.out_features // self._head_size for each in (attention.q_proj, attention.k_proj)]
@@ -54,28 +54,28 @@ class _Layer:
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = self._qkv(self._first_norm(hidden)).view(len(hidden), -1, self._head_size)
-        turned, value = heads.split_with_sizes([sum(self._heads), self._heads[1]], 1)
+        rotated, value = heads.split_with_sizes([sum(self._heads), self._heads[1]], 1)
         if self._head_norms:
-            parts = zip(self._head_norms, turned.split_with_sizes(self._heads, 1), strict=True)
-            turned = torch.cat([norm(part) for norm, part in parts], 1)
-        turned = (turned * cos).addcmul_(turned.roll(self._head_size // 2, -1), sin)
-        query, key = turned.split_with_sizes(self._heads, 1)
+            parts = zip(self._head_norms, rotated.split_with_sizes(self._heads, 1), strict=True)
+            rotated = torch.cat([norm(part) for norm, part in parts], 1)
+        rotated = (rotated * cos).addcmul_(rotated.roll(self._head_size // 2, -1), sin)
+        query, key = rotated.split_with_sizes(self._heads, 1)
         hidden = self._out(attend(self, query, key, value, self._scale).flatten(1)).add_(hidden)
         gate, up = self._gate_up(self._second_norm(hidden)).chunk(2, -1)
         return self._down(self._activation(gate).mul_(up)).add_(hidden)
 
 
-class Fused:
-    """A `Network` for models that `can_fuse`. It leaves the model that it is made from without weights."""
+class FusedRunner:
+    """A `ModelRunner` for models that `can_fuse`. It leaves the model that it is made from without weights."""
 
-    def __init__(self, model: Any, *, packs: bool) -> None:
-        body, self._weights = model.base_model, Weights(model, packs)
+    def __init__(self, model: Any, *, prepack: bool) -> None:
+        body, self._weights = model.base_model, FusedWeights(model, prepack)
         self._embeddings = self._weights.add(body.embed_tokens.weight)
         self._rotary = body.rotary_emb
         self._layers = [_Layer(self._weights, layer) for layer in body.layers]
         self._norm = _Norm(self._weights, body.norm)
         self._head = _Linear(self._weights, model.get_output_embeddings())
-        self._weights.take_over()
+        self._weights.move_from_model()
 
     def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         hidden = embedding(ids, self._embeddings.value)
@@ -97,14 +97,14 @@ class Fused:
 
 
 @torch.no_grad()
-def can_fuse(config: PreTrainedConfig, *, packs: bool) -> bool:
+def can_fuse(config: PreTrainedConfig, *, prepack: bool) -> bool:
     """For a model that takes packed rows: whether a small random one of its kind gives the same logits when fused."""
     if config.model_type not in FAMILIES:
         return False
     try:
-        model, ids = miniature(config), torch.arange(1, 14) * 17
+        model, ids = tiny_random_model(config), torch.arange(1, 14) * 17
         expected = model(input_ids=ids[None], use_cache=False).logits[0]
-        fused, tree = Fused(model, packs=packs), TreeAttention([(len(ids), [])], ids.device, expected.dtype)
+        fused, tree = FusedRunner(model, prepack=prepack), TreeAttention([(len(ids), [])], ids.device, expected.dtype)
         if not (fused.head(fused.hidden_states(ids, tree.positions, tree)) - expected).norm() <= 1e-4 * expected.norm():
             raise ValueError("that changes its logits")
     # transformers may come to build these families in another way, and its own code is always right.

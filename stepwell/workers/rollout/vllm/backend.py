@@ -25,7 +25,7 @@ from stepwell.workers.rollout.vllm.weights import Converter
 class VllmGenerator:
     """A `GeneratorBackend`. It needs a process to itself: vLLM patches torch, and takes its default process group.
 
-    Only with `shares_gpu` can it sleep. It starts awake.
+    It can sleep only with `shares_gpu`. It starts awake.
     """
 
     def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int, shares_gpu: bool = False) -> None:
@@ -64,8 +64,8 @@ class VllmGenerator:
         self._llm.collective_rpc("begin_update")
         for bucket in self._converter.buckets(tensors):
             self._llm.collective_rpc("load_bucket", args=(bucket,))
-        if complaint := next(filter(None, self._llm.collective_rpc("end_update")), None):
-            raise RunFailed(f"The trainer's weights do not cover vLLM's model: {complaint}")
+        if error_text := next(filter(None, self._llm.collective_rpc("end_update")), None):
+            raise RunFailed(f"The trainer's weights do not cover vLLM's model: {error_text}")
         self._drop_cache()
         torch.cuda.empty_cache()  # the KV cache may be about to wake into the buckets' memory
 

@@ -41,7 +41,7 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
         "max_model_len": policy.max_total_sequence_length,
         "max_num_seqs": generation.batch_size,
         "distributed_executor_backend": "mp" if generation.vllm_cfg.tensor_parallel_size > 1 else "uni",
-        "worker_extension_cls": f"{__package__}.extension.Extension",
+        "worker_extension_cls": f"{__package__}.extension.WorkerExtension",
         "enable_sleep_mode": can_sleep,
         "enable_prefix_caching": True,
         "skip_tokenizer_init": True,

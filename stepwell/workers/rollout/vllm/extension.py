@@ -11,7 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 
-class Extension:
+class WorkerExtension:
     """An update keeps every parameter's address, which CUDA graphs hold, and redoes what vLLM derives from it."""
 
     def begin_update(self: Any) -> None:
@@ -24,7 +24,7 @@ class Extension:
             self.get_model().load_weights(bucket.items())
 
     def end_update(self: Any) -> str | None:
-        """Returns vLLM's complaint if a parameter was left out. An exception would lose its type between processes."""
+        """Returns vLLM's message if a parameter was left out. An exception would lose its type between processes."""
         try:
             with set_current_vllm_config(self.vllm_config):
                 finish_reload(self.get_model(), self.model_config, self.device)

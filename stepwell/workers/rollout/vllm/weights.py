@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from stepwell.configs.policy import PolicyConfig
 from stepwell.workers.models.lora import ADAPTER, adapted_layers, add_adapters, lora_delta, trained_parameters
 from stepwell.workers.models.skeleton import build_skeleton, layer_of, stored_weights
-from stepwell.workers.rollout.checks import covering
+from stepwell.workers.rollout.checks import strict_weights
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -29,7 +29,7 @@ class Converter:
 
     def buckets(self, tensors: Named) -> Iterator[dict[str, Tensor]]:
         """One layer at a time, because several of its weights may be published as one."""
-        received = covering(self._expected, tensors)
+        received = strict_weights(self._expected, tensors)
         weights = self._merged(received) if self._adapted else chain(received, self._stored_buffers())
         for _, layer in groupby(weights, key=lambda item: layer_of(item[0])):
             copies = {
@@ -39,12 +39,12 @@ class Converter:
             yield revert_weight_conversion(self._skeleton, copies)
 
     def _stored_buffers(self) -> Named:
-        """They are not trained, but vLLM holds some as parameters, and wants all of those in every update."""
+        """Buffers are not trained, but vLLM holds some as parameters, and wants all of those in every update."""
         if self._buffers:
             yield from ((name, data[...]) for name, _, data in stored_weights(self._model_dir) if name in self._buffers)
 
     def _merged(self, received: Named) -> Named:
-        """Each update starts from the files, so rounding never adds up."""
+        """The base weights plus the adapters. Each update starts from the files, so rounding never adds up."""
         adapters = {name: tensor.to(self._device, torch.float32, copy=True) for name, tensor in received}
         for name, _, data in stored_weights(self._model_dir):
             weight, (owner, _, kind) = data[...], name.rpartition(".")

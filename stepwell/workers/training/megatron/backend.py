@@ -12,23 +12,23 @@ from torch import Tensor
 from stepwell.configs.policy import OptimizerConfig, PolicyConfig
 from stepwell.workers.models.compute import configure
 from stepwell.workers.models.skeleton import build_skeleton
-from stepwell.workers.training.collectives import most
+from stepwell.workers.training.collectives import max_over_ranks
 from stepwell.workers.training.export import write_model
 from stepwell.workers.training.megatron import cpu
 from stepwell.workers.training.megatron.check import check_megatron, megatron_version
 from stepwell.workers.training.megatron.checkpoint import State, load_checkpoint, save_checkpoint
 from stepwell.workers.training.megatron.groups import join_groups
 from stepwell.workers.training.megatron.model import Stage
-from stepwell.workers.training.megatron.offload import Parking
+from stepwell.workers.training.megatron.offload import StorageOffloader
 from stepwell.workers.training.megatron.optimizer import (
     apply_gradients,
     build_optimizer,
-    held_state,
-    replicate,
+    local_state,
     step_counts,
+    wrap_in_ddp,
 )
 from stepwell.workers.training.megatron.schedule import compute_logprobs, run_schedule
-from stepwell.workers.training.megatron.weights import Held, find_blocks, gather_weight, load_weights
+from stepwell.workers.training.megatron.weights import FlatShard, find_blocks, gather_weight, load_weights
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 
@@ -45,7 +45,7 @@ class MegatronTrainer:
         self, model_dir: Path, policy: PolicyConfig, *, threads: int, trainable: bool = True, seed: int = 0
     ) -> None:
         check_megatron(model_dir, policy)
-        self._model_dir, self._parallel, self._parking = model_dir, policy.parallel, Parking()
+        self._model_dir, self._parallel, self._offloader = model_dir, policy.parallel, StorageOffloader()
         self._compute = configure(policy, threads)
         self._on_cpu = self._compute.device.type == "cpu"
         if self._on_cpu:
@@ -61,12 +61,12 @@ class MegatronTrainer:
         if trainable:
             if self._on_cpu:
                 cpu.adapt_parameters(self.model)
-            self._replicated = replicate(self.model)
-            self.optimizer = build_optimizer(self._replicated)
-            held = held_state(self.optimizer, "param")
+            self._ddp = wrap_in_ddp(self.model)
+            self.optimizer = build_optimizer(self._ddp)
+            shards = local_state(self.optimizer, "param")
         else:
-            held = {parameter: Held(0, parameter.detach().view(-1)) for parameter in self.model.parameters()}
-        self._weights = find_blocks(self.model, self._shapes, held)
+            shards = {parameter: FlatShard(0, parameter.detach().view(-1)) for parameter in self.model.parameters()}
+        self._weights = find_blocks(self.model, self._shapes, shards)
         load_weights(model_dir, self._shapes, self._weights)
         if trainable:
             self.optimizer.quantize_and_sync_model_params_from_main_params()
@@ -84,15 +84,15 @@ class MegatronTrainer:
         optimizer: OptimizerConfig,
         max_grad_norm: float | None,
     ) -> float:
-        self._replicated.zero_grad_buffer()
-        run_schedule(self.model, self._replicated, self._compute, batch, forward, loss)
+        self._ddp.zero_grad_buffer()
+        run_schedule(self.model, self._ddp, self._compute, batch, forward, loss)
         return apply_gradients(self.optimizer, optimizer, max_grad_norm)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._whole(name)) for name in self._shapes)
+        return ((name, self._full_tensor(name)) for name in self._shapes)
 
     def save(self, folder: Path) -> None:
-        steps = most(max(map(int, step_counts(self.optimizer)), default=0))
+        steps = max_over_ranks(max(map(int, step_counts(self.optimizer)), default=0))
         save_checkpoint(self._state(), steps, self._shapes, folder)
 
     def load(self, folder: Path) -> None:
@@ -105,15 +105,15 @@ class MegatronTrainer:
         if adapter:
             raise ValueError("This trainer has no adapters to export.")
         tensors: dict[str, Tensor] = dict(self._skeleton.named_parameters())
-        write_model(tensors, self._whole, dist.get_rank() == 0, self._model_dir, folder, dtype)
+        write_model(tensors, self._full_tensor, dist.get_rank() == 0, self._model_dir, folder, dtype)
 
     def offload(self) -> None:
         if not self._on_cpu:
-            self._park()
+            self._offload_storage()
             torch.cuda.empty_cache()
 
     def onload(self) -> None:
-        self._parking.restore()
+        self._offloader.onload()
 
     def describe(self) -> dict[str, str]:
         description = self._compute.describe() | {"megatron": megatron_version()}
@@ -123,16 +123,18 @@ class MegatronTrainer:
             description["layout"] = ", ".join(f"{key}={value}" for key, value in layout.items())
         return description
 
-    def _whole(self, name: str) -> Tensor:
+    def _full_tensor(self, name: str) -> Tensor:
         return gather_weight(self._shapes[name], self._weights[name], self._compute.device)
 
     def _state(self) -> State:
-        moments = {f"{key}.": find_blocks(self.model, self._shapes, held_state(self.optimizer, key)) for key in MOMENTS}
+        states = {key: local_state(self.optimizer, key) for key in MOMENTS}
+        moments = {f"{key}.": find_blocks(self.model, self._shapes, state) for key, state in states.items()}
         return {"": self._weights} | moments
 
-    def _park(self) -> None:
-        self._parking.park(self.model.parameters(), keep=True)
+    def _offload_storage(self) -> None:
+        self._offloader.offload(self.model.parameters(), keep=True)
         if self.optimizer is not None:
-            self._parking.park((parameter.main_grad for parameter in self.model.parameters()), keep=False)
+            self._offloader.offload((parameter.main_grad for parameter in self.model.parameters()), keep=False)
             for key in ("param", *MOMENTS):
-                self._parking.park((held.values for held in held_state(self.optimizer, key).values()), keep=True)
+                shards = local_state(self.optimizer, key).values()
+                self._offloader.offload((shard.values for shard in shards), keep=True)

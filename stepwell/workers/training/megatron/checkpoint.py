@@ -66,7 +66,7 @@ def _sharded(state: State, shapes: Shapes) -> dict[str, Any]:
             global_shape=tuple(shapes[name]),
             global_offset=tuple(span.start for span in block.box),
             axis_fragmentations=None,
-            replica_id=int(block.is_copy),
+            replica_id=int(block.is_duplicate),
         )
         for prefix, weights in state.items()
         for name, blocks in weights.items()

@@ -1,6 +1,6 @@
 """Running Megatron without a GPU.
 
-Megatron's own modules get a stand-in for `torch` on which CUDA means the CPU. The real one stays as it is: with
+Megatron's own modules get a proxy for `torch` on which CUDA means the CPU. The real one stays as it is: with
 its factories patched, transformers loads wrong rotary frequencies.
 """
 
@@ -20,7 +20,7 @@ from megatron.core.transformer.moe import router, token_dispatcher
 from torch import Tensor, nn
 
 
-class _StandIn:
+class _Proxy:
     def __init__(self, module: ModuleType, **replaced: Any) -> None:
         vars(self).update(replaced, _module=module)
 
@@ -28,41 +28,41 @@ class _StandIn:
         return getattr(self._module, name)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _no_op(*args: Any, **kwargs: Any) -> None:
     pass
 
 
 class _Stream:
     """A stream and its events. Work on the CPU is done when its call returns."""
 
-    wait_stream = synchronize = _nothing
+    wait_stream = synchronize = _no_op
 
     def record_event(self) -> "_Stream":
         return self
 
 
 def adapt_megatron() -> None:
-    """Covers the modules that have been imported. It may be called again."""
-    cuda = _StandIn(
+    """Patches the Megatron modules that are imported so far, private parts too: it has no CPU mode. Idempotent."""
+    cuda = _Proxy(
         torch.cuda,
         current_device=lambda: "cpu",
         current_stream=_Stream,
         Stream=_Stream,
         stream=nullcontext,
         is_current_stream_capturing=lambda: False,
-        synchronize=_nothing,
-        manual_seed=_nothing,
-        get_rng_state=_nothing,
-        set_rng_state=_nothing,
+        synchronize=_no_op,
+        manual_seed=_no_op,
+        get_rng_state=_no_op,
+        set_rng_state=_no_op,
     )
     factories = {name: partial(_on_cpu, getattr(torch, name)) for name in ("empty", "ones", "tensor", "zeros")}
-    distributed = _StandIn(dist, all_gather=_all_gather, new_group=_new_group, destroy_process_group=_nothing)
-    stand_in = _StandIn(torch, cuda=cuda, distributed=distributed, **factories)
+    distributed = _Proxy(dist, all_gather=_all_gather, new_group=_new_group, destroy_process_group=_no_op)
+    proxy = _Proxy(torch, cuda=cuda, distributed=distributed, **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = stand_in
+            vars(module)["torch"] = proxy
     # Without dropout or initialisation, nothing draws random numbers.
-    random._get_cuda_rng_state = random._set_cuda_rng_state = _nothing
+    random._get_cuda_rng_state = random._set_cuda_rng_state = _no_op
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     # This decides only on a first exchange of tied embeddings, through `.cuda()`. Both copies are loaded anyway.
     LanguageModule._is_in_embd_group = lambda self: False
@@ -94,7 +94,7 @@ def _shared_group(ranks: tuple[int, ...], timeout: timedelta | None, world: dist
 
 
 def _all_gather(parts: list[Tensor], own: Tensor, group: dist.ProcessGroup) -> None:
-    """gloo's takes only equal parts, and the tensor-parallel ranks of an expert bring different numbers of tokens."""
+    """gloo's all-gather takes equal parts only, and an expert's tensor-parallel ranks bring different token counts."""
     parts[group.rank()].copy_(own)
     for rank, part in enumerate(parts):
         dist.broadcast(part, group=group, group_src=rank)

@@ -22,7 +22,7 @@ FAMILIES: dict[str, Callable[[Any], Settings]] = {
     "qwen3": lambda config: {"qk_layernorm": True},
     "qwen3_moe": _qwen3_moe,
 }
-"""By `model_type`: the `TransformerConfig` settings in which a family differs from Llama."""
+"""For each `model_type`, the `TransformerConfig` settings in which a family differs from Llama."""
 
 
 class Source(NamedTuple):
@@ -55,7 +55,7 @@ SOURCES = {
     "mlp.experts.linear_fc1.weight": Source(_layer("mlp.experts.gate_up_proj"), "halves"),
     "mlp.experts.linear_fc2.weight": Source(_layer("mlp.experts.down_proj"), "columns"),
 }
-"""By Megatron's name, without the numbers of layer and expert. transformers stacks a layer's experts."""
+"""Keyed by Megatron's name without its layer and expert numbers. transformers stacks a layer's experts."""
 
 
 def architecture(config: Any) -> Settings:

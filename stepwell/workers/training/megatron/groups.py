@@ -8,12 +8,12 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from stepwell.configs.policy import ParallelConfig
-from stepwell.workers.training.collectives import join_world
+from stepwell.workers.training.collectives import ensure_process_group
 
 
 def join_groups(parallel: ParallelConfig, device: torch.device) -> ProcessGroupCollection:
-    """All ranks call this together."""
-    join_world(parallel.ranks, device)
+    """The process groups for this layout. All ranks call this together."""
+    ensure_process_group(parallel.ranks, device)
     return _groups(parallel, dist.group.WORLD)
 
 

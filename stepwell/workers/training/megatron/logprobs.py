@@ -17,7 +17,7 @@ from stepwell.workers.training.scores import score_in_chunks
 
 
 def score(model: Stage, hidden: Tensor, sources: Tensor, targets: Tensor, forward: Forward) -> Logprobs:
-    """Of `targets`, predicted from the places `sources` of the last stage's output. Tensor ranks all get the same."""
+    """The logprobs of `targets`, from the indices `sources` of the last stage's output. Equal on all tensor ranks."""
     group = model.tp_group
     if model.config.sequence_parallel:
         features = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)[sources, 0]
@@ -53,7 +53,7 @@ def _from_shards(logits: Tensor, targets: Tensor, sampling: SamplingConfig, grou
     if sampling.top_k is None and sampling.top_p == 1:
         return Logprobs(full, full)
     # As in `token_logprobs`, the target stays even if it has slipped past the cut.
-    dropped = (logits < _least_kept(logits.detach(), sampling, group)) & ~is_target
+    dropped = (logits < _sampling_threshold(logits.detach(), sampling, group)) & ~is_target
     return Logprobs(_logprob(logits.masked_fill(dropped, -math.inf), is_target, group), full)
 
 
@@ -66,8 +66,8 @@ def _logprob(logits: Tensor, is_target: Tensor, group: ProcessGroup) -> Tensor:
     return sums[0] - sums[1].log()
 
 
-def _least_kept(logits: Tensor, sampling: SamplingConfig, group: ProcessGroup) -> Tensor:
-    """The cut lies among the ranks' own top k. For top-p alone, that is all of the chunk's logits."""
+def _sampling_threshold(logits: Tensor, sampling: SamplingConfig, group: ProcessGroup) -> Tensor:
+    """The lowest logit that sampling keeps. It gathers each rank's top k, or for top-p alone all logits."""
     if sampling.top_k is not None and sampling.top_k < logits.shape[1]:
         logits = logits.topk(sampling.top_k).values
     parts = [torch.empty_like(logits) for _ in range(group.size())]

@@ -27,7 +27,7 @@ from stepwell.workers.training.megatron.families import architecture
 
 
 class Stage(GPTModel):  # type: ignore[misc]
-    """This rank's part of the model. `skeleton` is the same model in transformers, without weights."""
+    """This rank's pipeline stage of the model. `skeleton` is the same model in transformers, without weights."""
 
     def __init__(self, skeleton: Any, policy: PolicyConfig, compute: Compute, groups: ProcessGroupCollection) -> None:
         config = _configure(skeleton, policy, compute)
@@ -54,7 +54,7 @@ class Stage(GPTModel):  # type: ignore[misc]
             hidden_states=self._embed(ids) if self.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=_Row(attend=attend),
+            packed_seq_params=_RowParams(attend=attend),
         )
         return hidden
 
@@ -74,7 +74,7 @@ class Stage(GPTModel):  # type: ignore[misc]
 
 
 @dataclass
-class _Row(PackedSeqParams):  # type: ignore[misc]
+class _RowParams(PackedSeqParams):  # type: ignore[misc]
     """Megatron hands this to each layer's attention, also when it recomputes the layer."""
 
     attend: Attend | None = None
@@ -88,7 +88,7 @@ class _Attention(nn.Module):
         self._scale = softmax_scale
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: _Row, **unused: Any
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: _RowParams, **unused: Any
     ) -> Tensor:
         assert packed_seq_params.attend
         return packed_seq_params.attend(self, query[:, 0], key[:, 0], value[:, 0], self._scale).flatten(1)[:, None]

@@ -1,4 +1,4 @@
-"""Leaving the GPU. Megatron keeps many views of a few flat buffers, so the memory moves and the tensors stay."""
+"""Offloading. Megatron keeps many views of a few flat buffers, so their storage moves and the tensors stay."""
 
 from collections.abc import Iterable
 
@@ -6,21 +6,21 @@ import torch
 from torch import Tensor, UntypedStorage
 
 
-class Parking:
+class StorageOffloader:
     def __init__(self) -> None:
-        self._parked: list[tuple[UntypedStorage, int, UntypedStorage | None]] = []
+        self._offloaded: list[tuple[UntypedStorage, int, UntypedStorage | None]] = []
 
-    def park(self, tensors: Iterable[Tensor], *, keep: bool) -> None:
-        """Frees the tensors' memory. With `keep`, their values wait in main memory."""
+    def offload(self, tensors: Iterable[Tensor], *, keep: bool) -> None:
+        """Frees the tensors' memory. With `keep`, their values are first copied to main memory."""
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if size := storage.nbytes():
-                self._parked.append((storage, size, torch.UntypedStorage(size).copy_(storage) if keep else None))
+                self._offloaded.append((storage, size, torch.UntypedStorage(size).copy_(storage) if keep else None))
                 storage.resize_(0)
 
-    def restore(self) -> None:
-        while self._parked:
-            storage, size, values = self._parked.pop()
+    def onload(self) -> None:
+        while self._offloaded:
+            storage, size, values = self._offloaded.pop()
             storage.resize_(size)
             if values is not None:
                 storage.copy_(values)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from stepwell.configs.policy import OptimizerConfig
 from stepwell.workers.training.megatron.model import Stage
-from stepwell.workers.training.megatron.weights import Held
+from stepwell.workers.training.megatron.weights import FlatShard
 from stepwell.workers.training.optimizer import MOMENTS, clip_factor, set_hyperparameters
 
 
-def replicate(model: Stage) -> DistributedDataParallel:
+def wrap_in_ddp(model: Stage) -> DistributedDataParallel:
     """Gives each parameter a float32 `main_grad`, which the schedule sums over the replicas when it ends."""
     # Given a count of tokens, Megatron would divide by it.
     model.config.finalize_model_grads_func = lambda chunks, tokens, **rest: finalize_model_grads(chunks, **rest)
@@ -29,12 +29,12 @@ def build_optimizer(model: DistributedDataParallel) -> Any:
         lr=0.0, bf16=model.config.bf16, params_dtype=model.config.params_dtype, use_distributed_optimizer=True
     )
     chain = get_megatron_optimizer(config, [model])
-    for link in _links(chain):
+    for each in _sub_optimizers(chain):
         # Megatron picks one of three Adams by what is installed, and each keeps its state in another form.
-        link.optimizer = torch.optim.AdamW([{"params": group["params"]} for group in link.param_groups], fused=True)
-        for master in link.get_parameters():
+        each.optimizer = torch.optim.AdamW([{"params": group["params"]} for group in each.param_groups], fused=True)
+        for master in each.get_parameters():
             moments = {key: torch.zeros_like(master) for key in MOMENTS}
-            link.optimizer.state[master] = moments | {"step": master.new_zeros(())}
+            each.optimizer.state[master] = moments | {"step": master.new_zeros(())}
     return chain
 
 
@@ -44,18 +44,18 @@ def apply_gradients(chain: Any, config: OptimizerConfig, max_grad_norm: float | 
     chain.prepare_grads()
     norm = float(chain.get_grad_norm())
     factor = clip_factor(norm, max_grad_norm)
-    for link in _links(chain):
+    for each in _sub_optimizers(chain):
         if factor is not None:
-            for master in link.get_parameters():
+            for master in each.get_parameters():
                 master.grad.mul_(factor)
-        set_hyperparameters(link.optimizer, config)
+        set_hyperparameters(each.optimizer, config)
     chain.step_with_ready_grads()
     return norm
 
 
-def held_state(chain: Any, key: str) -> dict[nn.Parameter, Held]:
+def local_state(chain: Any, key: str) -> dict[nn.Parameter, FlatShard]:
     """This rank's share of the master weights (`param`), or of a moment."""
-    return {parameter: Held(start, state[key]) for parameter, start, state in _states(chain)}
+    return {parameter: FlatShard(start, state[key]) for parameter, start, state in _states(chain)}
 
 
 def step_counts(chain: Any) -> list[Tensor]:
@@ -64,12 +64,12 @@ def step_counts(chain: Any) -> list[Tensor]:
 
 
 def _states(chain: Any) -> Iterator[tuple[nn.Parameter, int, dict[str, Tensor]]]:
-    """By private methods: Megatron's public accessors index this state by buffer and bucket, not by parameter."""
-    for link in _links(chain):
-        for parameter in link.model_param_gbuf_map:
-            start = link._get_model_param_range_map(parameter)["param"].start
-            yield parameter, start, link._get_main_param_and_optimizer_states(parameter)
+    """Each parameter's offset and state, by private methods: Megatron's public ones don't name the parameter."""
+    for each in _sub_optimizers(chain):
+        for parameter in each.model_param_gbuf_map:
+            start = each._get_model_param_range_map(parameter)["param"].start
+            yield parameter, start, each._get_main_param_and_optimizer_states(parameter)
 
 
-def _links(chain: Any) -> list[Any]:
-    return [link for link in chain.chained_optimizers if not link.is_stub_optimizer]
+def _sub_optimizers(chain: Any) -> list[Any]:
+    return [each for each in chain.chained_optimizers if not each.is_stub_optimizer]

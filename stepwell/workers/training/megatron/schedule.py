@@ -1,4 +1,4 @@
-"""A batch's way through Megatron's schedules."""
+"""Runs a batch through Megatron's forward-backward schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stepwell.algorithms.sampling import Logprobs
 from stepwell.workers.models.compute import Compute
-from stepwell.workers.training.collectives import most
+from stepwell.workers.training.collectives import max_over_ranks
 from stepwell.workers.training.context_parallel import RowShard
 from stepwell.workers.training.data import MicroBatch, build_micro_batch, plan_micro_batches
 from stepwell.workers.training.megatron.logprobs import score
@@ -40,10 +40,10 @@ def compute_logprobs(model: Stage, compute: Compute, batch: Sequence[Tokens], fo
 def run_schedule(
     model: Stage, wrapped: nn.Module, compute: Compute, batch: Sequence[Tokens], forward: Forward, loss: LossFunction
 ) -> None:
-    """With backward passes if gradients are enabled, for which `wrapped` is the data-parallel module."""
+    """Runs backward passes too if gradients are enabled. `wrapped` must then be the DDP wrapper of `model`."""
     plans = plan_micro_batches(batch, forward.micro_batch_tokens, packed=True)
-    # Experts serve the tokens of all replicas, so those that are done early go on with fillers.
-    plans += [[]] * (most(max(len(plans), 1)) - len(plans))
+    # Experts serve the tokens of all replicas, so those that are done early go on with dummy micro-batches.
+    plans += [[]] * (max_over_ranks(max(len(plans), 1)) - len(plans))
     parts = model.cp_group.size() * (model.tp_group.size() if model.config.sequence_parallel else 1)
     get_forward_backward_func()(
         forward_step_func=partial(_forward, model, forward, loss),

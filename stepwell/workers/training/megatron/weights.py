@@ -1,4 +1,4 @@
-"""Where a rank's numbers lie in transformers' weights. Loading, gathering and checkpoints all go by this.
+"""Maps a rank's shards to transformers' weights. Loading, gathering and checkpoints all use this mapping.
 
 A rank holds a flat range of each of its parameters: all of it, or the distributed optimizer's share. That range
 is a few rectangular blocks of transformers' weights.
@@ -23,7 +23,7 @@ Shapes = Mapping[str, torch.Size]
 Box = tuple[range, ...]
 
 
-class Held(NamedTuple):
+class FlatShard(NamedTuple):
     """A flat range of a parameter, or of something with its shape."""
 
     start: int
@@ -34,8 +34,8 @@ class Block(NamedTuple):
     box: Box
     values: Tensor
     """A view of what the rank holds."""
-    is_copy: bool
-    """Whether another rank answers for the same numbers."""
+    is_duplicate: bool
+    """Whether another rank holds the same numbers, and is the one to save and gather them."""
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -45,21 +45,21 @@ class Block(NamedTuple):
 Blocks = dict[str, list[Block]]
 
 
-def find_blocks(model: Stage, shapes: Shapes, held: Mapping[nn.Parameter, Held]) -> Blocks:
+def find_blocks(model: Stage, shapes: Shapes, shards: Mapping[nn.Parameter, FlatShard]) -> Blocks:
     """This rank's blocks of each weight in `shapes`, in that order."""
     blocks: Blocks = {name: [] for name in shapes}
     for megatron_name, parameter in model.named_parameters():
-        if parameter not in held:
+        if parameter not in shards:
             continue
-        start, values = held[parameter]
+        start, values = shards[parameter]
         is_tied = megatron_name == "output_layer.weight" and model.share_embeddings_and_output_weights
         source, expert = _source(model, "embedding.word_embeddings.weight" if is_tied else megatron_name)
-        is_copy = is_tied or (source.split is None and model.tp_group.rank() > 0)
+        is_duplicate = is_tied or (source.split is None and model.tp_group.rank() > 0)
         at = -start
         for name, box in _boxes(model, source, expert, shapes):
             for first, part in _cut(box, max(-at, 0), min(len(values) - at, _size(box))):
                 view = values[at + first :][: _size(part)].view([len(span) for span in part])
-                blocks[name].append(Block(part, view, is_copy))
+                blocks[name].append(Block(part, view, is_duplicate))
             at += _size(box)
         assert start + at == parameter.numel(), megatron_name
     return blocks
@@ -79,10 +79,10 @@ def load_weights(model_dir: Path, shapes: Shapes, blocks: Blocks) -> None:
 
 
 def gather_weight(shape: torch.Size, blocks: list[Block], device: torch.device) -> Tensor:
-    """All ranks call this together."""
+    """One whole weight from every rank's blocks. All ranks call this together."""
     whole = torch.zeros(shape, device=device)
     for block in blocks:
-        if not block.is_copy:
+        if not block.is_duplicate:
             whole[block.slices] = block.values
     if dist.get_world_size() > 1:
         # A sum of floats would turn -0.0 into 0.0.
@@ -91,7 +91,7 @@ def gather_weight(shape: torch.Size, blocks: list[Block], device: torch.device) 
 
 
 def _source(model: Stage, name: str) -> tuple[Source, Box]:
-    """With the layer's number filled in, and the expert's place in the stack if it is an expert's weight."""
+    """A parameter's `Source` with the layer's number filled in, and for an expert its index in the stack."""
     if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
         return SOURCES[name], ()
     layer, name = model.decoder.layers[int(match[1])], match[2]

@@ -15,13 +15,8 @@ from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 from stepwell.workers.training.torch.checkpoint import load_checkpoint, save_checkpoint
 from stepwell.workers.training.torch.export import export_adapters, export_model
 from stepwell.workers.training.torch.setup import build_network, build_optimizer
-from stepwell.workers.training.torch.shards import whole
-from stepwell.workers.training.torch.train import (
-    accumulate_gradients,
-    apply_gradients,
-    compute_logprobs,
-    release_weights,
-)
+from stepwell.workers.training.torch.shards import full_tensor
+from stepwell.workers.training.torch.train import accumulate_gradients, apply_gradients, compute_logprobs, reshard
 
 
 class TorchTrainer:
@@ -65,11 +60,11 @@ class TorchTrainer:
             accumulate_gradients(self._network, batch, forward, loss)
             return apply_gradients(self._network, self.optimizer, optimizer, max_grad_norm)
         finally:
-            release_weights(self._network)
+            reshard(self._network)
             self.model.zero_grad()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, whole(parameter)) for name, parameter in trained_parameters(self.model).items())
+        return ((name, full_tensor(parameter)) for name, parameter in trained_parameters(self.model).items())
 
     def save(self, folder: Path) -> None:
         save_checkpoint(self._network, self.optimizer, self._model_dir, folder)

@@ -21,9 +21,9 @@ from stepwell.workers.training.export import system_errors
 from stepwell.workers.training.export_config import write_configs
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.torch.export import unique_tensors
-from stepwell.workers.training.torch.fsdp import is_copy
+from stepwell.workers.training.torch.fsdp import is_duplicate
 from stepwell.workers.training.torch.setup import Network
-from stepwell.workers.training.torch.shards import box, fill, local
+from stepwell.workers.training.torch.shards import copy_into_shard, local, local_ranges
 
 
 @torch.no_grad()
@@ -64,8 +64,9 @@ def _write(network: Network, tensors: dict[str, Tensor], folder: Path, kind: str
     if mesh is None or mesh.parallel.ranks == 1:
         path, metadata = folder / f"{kind}.safetensors", {"format": "pt"}
     else:
-        tensors = {name: tensor for name, tensor in tensors.items() if not is_copy(tensor, mesh)}
-        parts = {name: [list(tensor.shape), [span.start for span in box(tensor)]] for name, tensor in tensors.items()}
+        tensors = {name: tensor for name, tensor in tensors.items() if not is_duplicate(tensor, mesh)}
+        starts = {name: [span.start for span in local_ranges(tensor)] for name, tensor in tensors.items()}
+        parts = {name: [list(tensor.shape), starts[name]] for name, tensor in tensors.items()}
         path, metadata = folder / f"{kind}.{rank}-of-{mesh.parallel.ranks}.safetensors", {"parts": json.dumps(parts)}
     save_file({name: local(tensor).detach().contiguous() for name, tensor in tensors.items()}, path, metadata)
 
@@ -83,7 +84,8 @@ def _read(tensors: dict[str, Tensor], folder: Path, kind: str) -> None:
                 shape, starts = parts.get(name, (size, [0] * len(size)))
                 if (shape, stored.get_dtype()) != (list(tensors[name].shape), "F32"):
                     raise SafetensorError(f"{name} is {stored.get_dtype()} {shape}, unlike the model's")
-                fill(tensors[name], stored, [range(start, start + n) for start, n in zip(starts, size, strict=True)])
+                spans = [range(start, start + n) for start, n in zip(starts, size, strict=True)]
+                copy_into_shard(tensors[name], stored, spans)
                 missing[name] -= torch.Size(size).numel()
     if name := next((name for name, count in missing.items() if count), None):
         raise RunFailed(f"The checkpoint {folder} is incomplete: its {kind} files do not hold all of {name}.")

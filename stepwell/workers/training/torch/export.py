@@ -12,7 +12,7 @@ from stepwell.workers.training.export import system_errors, write_model, write_t
 from stepwell.workers.training.export_tokenizer import write_tokenizer
 from stepwell.workers.training.torch.fsdp import base_tensors
 from stepwell.workers.training.torch.setup import Network
-from stepwell.workers.training.torch.shards import whole
+from stepwell.workers.training.torch.shards import full_tensor
 from stepwell.workers.training.torch.start_adapter import with_start_adapter
 
 
@@ -21,10 +21,11 @@ def export_model(network: Network, model_dir: Path, folder: Path, dtype: torch.d
     adapted = {f"{name}.weight": layer for name, layer in adapted_layers(network.model).items()}
 
     def gather(name: str) -> Tensor:
-        weight = whole(tensors[name])
+        weight = full_tensor(tensors[name])
         if (layer := adapted.get(name)) is None:
             return weight
-        return weight + lora_delta(layer, whole(layer.lora_A[ADAPTER].weight), whole(layer.lora_B[ADAPTER].weight))
+        down, up = (full_tensor(side[ADAPTER].weight) for side in (layer.lora_A, layer.lora_B))
+        return weight + lora_delta(layer, down, up)
 
     write_model(tensors, gather, network.rank == 0, model_dir, folder, dtype)
 
@@ -34,7 +35,7 @@ def export_adapters(network: Network, policy: PolicyConfig, model_dir: Path, fol
     if not (layers := adapted_layers(model)):
         raise ValueError("This trainer has no adapters to export.")
     tensors = {
-        f"base_model.model.{name.removesuffix(f'.{ADAPTER}.weight')}.weight": whole(parameter).cpu()
+        f"base_model.model.{name.removesuffix(f'.{ADAPTER}.weight')}.weight": full_tensor(parameter).cpu()
         for name, parameter in trained_parameters(model).items()
     }
     if network.rank == 0:

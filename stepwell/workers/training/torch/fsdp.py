@@ -18,7 +18,7 @@ from stepwell.errors import BadInput
 from stepwell.workers.models.compute import Compute
 from stepwell.workers.models.skeleton import decoder_layers, stored_weights
 from stepwell.workers.training.torch.mesh import Mesh
-from stepwell.workers.training.torch.shards import fill, local
+from stepwell.workers.training.torch.shards import copy_into_shard, local
 
 
 def shard(model: PreTrainedModel, mesh: Mesh, compute: Compute, offload: bool) -> None:
@@ -29,7 +29,7 @@ def shard(model: PreTrainedModel, mesh: Mesh, compute: Compute, offload: bool) -
         fully_shard(layer, mesh=mesh.weights["shard"], mp_policy=precision, offload_policy=policy)
     # This stays fp32, because the LM head's gradient is a sum over many chunks. It stays gathered after
     # the forward pass, because the head is applied then.
-    fully_shard(model, mesh=mesh.everyone, reshard_after_forward=False, offload_policy=policy)
+    fully_shard(model, mesh=mesh.world, reshard_after_forward=False, offload_policy=policy)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_gradient_divide_factor(1)
@@ -53,34 +53,34 @@ def load_shards(model: nn.Module, folder: Path) -> None:
     for name, shape, source in stored_weights(folder):
         if shape != list(tensors[name].shape):
             raise BadInput(f"The model in {folder} has {name} in the shape {shape}, unlike its config.")
-        fill(tensors[name], source)
+        copy_into_shard(tensors[name], source)
         missing.pop(id(tensors[name]), None)
     if missing:
         raise BadInput(f"The model in {folder} lacks {len(missing)} of its weights, such as {min(missing.values())}.")
 
 
-def is_copy(tensor: Tensor, mesh: Mesh) -> bool:
-    """Whether an earlier rank holds the same part. Every rank has a plain tensor whole."""
+def is_duplicate(tensor: Tensor, mesh: Mesh) -> bool:
+    """Whether a lower rank holds the same shard. Every rank has a plain tensor whole."""
     if not isinstance(tensor, DTensor):
-        return mesh.everyone.get_rank() > 0
-    return mesh.tensor.rank() > 0 and _is_repeated(tensor, mesh)
+        return mesh.world.get_rank() > 0
+    return mesh.tensor.rank() > 0 and _is_replicated(tensor, mesh)
 
 
-def sum_repeated_gradients(gradients: Sequence[Tensor], mesh: Mesh) -> None:
+def sum_replicated_gradients(gradients: Sequence[Tensor], mesh: Mesh) -> None:
     """FSDP has summed over its own ranks. This sums the gradients of what every tensor-parallel rank holds."""
-    if repeated := [local(gradient) for gradient in gradients if _is_repeated(gradient, mesh)]:
-        total = torch.cat([gradient.flatten() for gradient in repeated])
+    if replicated := [local(gradient) for gradient in gradients if _is_replicated(gradient, mesh)]:
+        total = torch.cat([gradient.flatten() for gradient in replicated])
         dist.all_reduce(total, group=mesh.tensor)
-        for gradient, part in zip(repeated, total.split([gradient.numel() for gradient in repeated]), strict=True):
+        for gradient, part in zip(replicated, total.split([gradient.numel() for gradient in replicated]), strict=True):
             gradient.copy_(part.view_as(gradient))
 
 
 def gradient_norm(gradients: Sequence[Tensor], mesh: Mesh) -> Tensor:
-    parts = [local(gradient) for gradient in gradients if not is_copy(gradient, mesh)]
+    parts = [local(gradient) for gradient in gradients if not is_duplicate(gradient, mesh)]
     squared = nn.utils.get_total_norm(parts).cpu().double().square()
     dist.all_reduce(squared)
     return squared.sqrt().float()
 
 
-def _is_repeated(tensor: Tensor, mesh: Mesh) -> bool:
+def _is_replicated(tensor: Tensor, mesh: Mesh) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh.size() < mesh.parallel.ranks

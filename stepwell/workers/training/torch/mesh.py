@@ -14,14 +14,14 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import init_device_mesh
 
 from stepwell.configs.policy import ParallelConfig
-from stepwell.workers.training.collectives import join_world
+from stepwell.workers.training.collectives import ensure_process_group
 
 
 class Mesh:
     def __init__(self, parallel: ParallelConfig, device: str) -> None:
         data, context, tensor = parallel.data, parallel.context, parallel.tensor
         self.parallel = parallel
-        self.everyone = init_device_mesh(device, (parallel.ranks,))
+        self.world = init_device_mesh(device, (parallel.ranks,))
         self.weights = init_device_mesh(device, (data * context, tensor), mesh_dim_names=("shard", "tensor"))
         self.tensor = self.weights.get_group("tensor")
         self.context = init_device_mesh(device, (data, context, tensor)).get_group(1)
@@ -34,14 +34,14 @@ class Mesh:
 
 
 def join_mesh(parallel: ParallelConfig, device: torch.device) -> Mesh:
-    """All ranks call this together."""
+    """The mesh for this layout. All ranks call this together."""
     if device.type == "cuda":
         torch.cuda.init()  # or the mesh would pick a GPU by rank
-    join_world(parallel.ranks, device)
+    ensure_process_group(parallel.ranks, device)
     return _mesh(parallel, device.type, dist.group.WORLD)
 
 
 @cache
 def _mesh(parallel: ParallelConfig, device: str, world: ProcessGroup) -> Mesh:
-    """Groups last as long as their world, so trainers share them."""
+    """Cached, because process groups last as long as the default group does."""
     return Mesh(parallel, device)

@@ -21,7 +21,7 @@ from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
 from stepwell.workers.training.torch.fsdp import load_shards, shard
 from stepwell.workers.training.torch.layout import check_layout, is_sharded
 from stepwell.workers.training.torch.mesh import Mesh, join_mesh
-from stepwell.workers.training.torch.shards import fill
+from stepwell.workers.training.torch.shards import copy_into_shard
 from stepwell.workers.training.torch.tensor_parallel import apply_tensor_parallel
 
 
@@ -38,7 +38,7 @@ class Network:
 
     @property
     def rank(self) -> int:
-        return self.mesh.everyone.get_rank() if self.mesh else 0
+        return self.mesh.world.get_rank() if self.mesh else 0
 
 
 def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, trainable: bool, seed: int) -> Network:
@@ -70,12 +70,12 @@ def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, train
         load_shards(model, model_dir)
         forward = _as_forward_pass(model)
     for parameter, value in initial_adapters(model, seed):
-        fill(parameter, value)
+        copy_into_shard(parameter, value)
     return Network(model, compute, packed, mesh, forward)
 
 
 def build_optimizer(model: nn.Module) -> torch.optim.AdamW:
-    """Its hyperparameters are set anew for every call."""
+    """AdamW over the trained parameters. Each step sets its hyperparameters anew."""
     # One fused call can't take parameters from different meshes.
     groups: dict[object, list[nn.Parameter]] = {}
     for parameter in trained_parameters(model).values():

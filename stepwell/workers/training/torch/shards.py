@@ -12,8 +12,8 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All ranks call this together."""
+def full_tensor(tensor: Tensor) -> Tensor:
+    """All-gathers a sharded tensor. All ranks call this together."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         on_device: Any = tensor.to(tensor.device_mesh.device_type)
@@ -22,7 +22,7 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def box(tensor: Tensor) -> list[range]:
+def local_ranges(tensor: Tensor) -> list[range]:
     """The indices that this rank holds, for each dimension."""
     spans = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
@@ -36,10 +36,10 @@ def box(tensor: Tensor) -> list[range]:
 
 
 @torch.no_grad()
-def fill(tensor: Tensor, source: Any, spans: Sequence[range] | None = None) -> None:
+def copy_into_shard(tensor: Tensor, source: Any, spans: Sequence[range] | None = None) -> None:
     """Copies in what this rank holds of `source`, which covers `spans` of the whole, or by default all of it."""
     spans = spans or [range(size) for size in tensor.shape]
-    held = box(tensor)
+    held = local_ranges(tensor)
     common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, spans, strict=True)]
 
     def within(outer: Sequence[range]) -> tuple[slice, ...]:

@@ -14,14 +14,14 @@ from stepwell.workers.models.files import START_ADAPTER
 
 
 def keep_start_adapter(matrices: dict[str, Tensor], config: Any, model_dir: Path) -> None:
-    """`matrices` are at scale 1, and empty for an adapter that no LoRA matrices can stand for."""
+    """Saves the merged adapter's `matrices`, at scale 1. They are empty for an adapter that is not plain LoRA."""
     (model_dir / START_ADAPTER).parent.mkdir(parents=True)
     base = json.dumps([config.base_model_name_or_path, config.revision])
     save_file({key: each.contiguous() for key, each in matrices.items()}, model_dir / START_ADAPTER, {"base": base})
 
 
 def with_start_adapter(matrices: dict[str, Tensor], config: Any, model_dir: Path) -> dict[str, Tensor]:
-    """Changes `config` to match. peft can't take an adapter for a base, and two side by side add up to one."""
+    """Concatenates both adapters along their rank, as peft can't take an adapter for a base. Updates `config`."""
     if not (file := model_dir / START_ADAPTER).exists():
         return matrices
     if not (earlier := load_file(file)):

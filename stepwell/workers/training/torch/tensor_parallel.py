@@ -44,7 +44,7 @@ def apply_tensor_parallel(model: PreTrainedModel, mesh: Mesh) -> None:
         else:
             _split(layer, dim, mesh)
         if dim == INPUTS:
-            _connect(model.get_submodule(name.rpartition(".")[0]), layer, mesh.tensor, mesh.parallel.sequence)
+            _add_collectives(model.get_submodule(name.rpartition(".")[0]), layer, mesh.tensor, mesh.parallel.sequence)
 
 
 def _split(linear: nn.Linear, dim: int, mesh: Mesh) -> None:
@@ -69,7 +69,7 @@ def _split(linear: nn.Linear, dim: int, mesh: Mesh) -> None:
     linear.forward = forward_on_parts  # type: ignore[method-assign]
 
 
-def _connect(block: nn.Module, last: nn.Module, group: ProcessGroup, sequence: bool) -> None:
+def _add_collectives(block: nn.Module, last: nn.Module, group: ProcessGroup, sequence: bool) -> None:
     """An attention or MLP block reads all tokens, and its `last` layer gives a term of a sum."""
 
     def gather(hidden: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from torch.distributed.fsdp import FSDPModule
 
 from stepwell.algorithms.sampling import Logprobs, token_logprobs
 from stepwell.configs.policy import OptimizerConfig
-from stepwell.workers.training.collectives import most
+from stepwell.workers.training.collectives import max_over_ranks
 from stepwell.workers.training.context_parallel import RowShard
 from stepwell.workers.training.data import MicroBatch, build_micro_batch, plan_micro_batches
 from stepwell.workers.training.optimizer import clip_factor, set_hyperparameters
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 from stepwell.workers.training.scores import join_scores, score_in_chunks
-from stepwell.workers.training.torch.fsdp import gradient_norm, sum_repeated_gradients
+from stepwell.workers.training.torch.fsdp import gradient_norm, sum_replicated_gradients
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import local
 
@@ -27,7 +27,7 @@ def compute_logprobs(network: Network, batch: Sequence[Tokens], forward: Forward
         if micro.samples:
             lengths = [len(batch[sample].reply_ids) for sample in micro.samples]
             found.update(zip(micro.samples, logprobs.cpu().split(lengths), strict=True))
-    release_weights(network)
+    reshard(network)
     return [found[sample] for sample in range(len(batch))]
 
 
@@ -45,7 +45,7 @@ def apply_gradients(
     if network.mesh is None:
         norm = nn.utils.get_total_norm(gradients)
     else:
-        sum_repeated_gradients(gradients, network.mesh)
+        sum_replicated_gradients(gradients, network.mesh)
         norm = gradient_norm(gradients, network.mesh)
     if (factor := clip_factor(norm, max_grad_norm)) is not None:  # torch's own clipping fails on mixed meshes
         for gradient in gradients:
@@ -55,7 +55,7 @@ def apply_gradients(
     return norm.item()
 
 
-def release_weights(network: Network) -> None:
+def reshard(network: Network) -> None:
     """After a forward pass with no backward pass, FSDP still holds the embeddings whole."""
     if isinstance(network.model, FSDPModule):
         network.model.reshard()
@@ -64,8 +64,8 @@ def release_weights(network: Network) -> None:
 def _micro_batches(network: Network, batch: Sequence[Tokens], forward: Forward) -> Iterator[MicroBatch]:
     plans = plan_micro_batches(batch, forward.micro_batch_tokens, network.packed)
     if network.mesh:
-        # Every pass gathers weights from all replicas, so those that are done early go on with fillers.
-        plans += [[]] * (most(len(plans)) - len(plans))
+        # Every pass gathers weights from all replicas, so those that are done early go on with dummy micro-batches.
+        plans += [[]] * (max_over_ranks(len(plans)) - len(plans))
     parts = network.mesh.row_parts if network.mesh else 1
     return (build_micro_batch(batch, plan, network.packed, parts, network.compute) for plan in plans)
 

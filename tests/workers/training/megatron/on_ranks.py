@@ -103,7 +103,7 @@ def steps_around_an_offload(folder, parallel, **policy):
     trainer = make_megatron(folder, parallel=parallel, **policy)
     train(trainer, [0], parallel)
     for _ in range(2):
-        trainer.offload() if torch.cuda.is_available() else trainer._park()
+        trainer.offload() if torch.cuda.is_available() else trainer._offload_storage()
     held = [*trainer.model.parameters(), *trainer.optimizer.get_parameters()]
     assert not any(tensor.untyped_storage().nbytes() for tensor in held)
     for _ in range(2):

@@ -14,9 +14,9 @@ class Batch:
 
     requests: Tensor
     tokens: Tensor
-    """Where their new tokens are among all of this step's, as (requests, new tokens)."""
+    """The indices of the requests' new tokens in this step's input, as (requests, new tokens)."""
     mask: Tensor
-    """As (requests, 1, new tokens * queries per key head, longest sequence)."""
+    """The additive causal mask, as (requests, 1, new tokens * queries per key head, longest sequence)."""
 
 
 def get_scheduler_metadata(
@@ -29,7 +29,7 @@ def get_scheduler_metadata(
     starts: Tensor,
     *unused: Any,
 ) -> list[Batch]:
-    """Planned once a step, and handed to every layer."""
+    """Groups the requests into batches. vLLM calls this once a step, and hands the result to every layer."""
     counts = starts[: num_requests + 1].diff()
     batches = []
     for count in counts.unique().tolist():

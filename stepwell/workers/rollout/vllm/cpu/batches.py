@@ -62,7 +62,7 @@ def combine_sampled_and_draft_tokens_cpu(
     prefill_lengths: Tensor,
     *drafts: Any,
 ) -> Tensor:
-    """Feeds each decoding request its last token, and returns the places whose logits are needed."""
+    """Feeds each decoding request its last token, and returns the indices whose logits are needed."""
     ends = starts[1 : len(rows) + 1].long() - 1
     decoding = lengths[: len(rows)] > prefill_lengths[rows]
     input_ids[ends[decoding]] = last_sampled[rows[decoding], 0].to(input_ids.dtype)
@@ -89,6 +89,6 @@ def post_update_cpu(
 
 
 def _tokens(rows: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each new token, its request's row and its place among that request's new tokens."""
+    """For each new token, its request's row and its index among that request's new tokens."""
     requests = torch.repeat_interleave(starts[: len(rows) + 1].diff())
     return rows[requests], torch.arange(len(requests)) - starts[requests]

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from stepwell.workers.models.lora import trained_parameters
 from stepwell.workers.models.packed import Attend, hidden_states
-from stepwell.workers.rollout.checks import covering
+from stepwell.workers.rollout.checks import strict_weights
 
 
-class Network(Protocol):
+class ModelRunner(Protocol):
     def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The input of the head, for a flat row of tokens."""
 
@@ -24,8 +24,8 @@ class Network(Protocol):
     def move(self, device: torch.device) -> None: ...
 
 
-class Unmodified:
-    """A `Network` that is the transformers model itself."""
+class PlainRunner:
+    """A `ModelRunner` that is the transformers model itself."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -39,7 +39,7 @@ class Unmodified:
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         parameters = trained_parameters(self._model)
-        for name, tensor in covering(parameters, tensors):
+        for name, tensor in strict_weights(parameters, tensors):
             parameters[name].copy_(tensor)
 
     def move(self, device: torch.device) -> None:
