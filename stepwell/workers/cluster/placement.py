@@ -20,7 +20,7 @@ class Slot:
 
 
 def sort_slots(slots: Iterable[Slot]) -> list[Slot]:
-    """By node, then by GPU number. A node that is only partly used comes last, or it would shift all later ranks."""
+    """Sorts by node, then by GPU number. A partly used node comes last, or it would shift all later ranks."""
     slots = list(slots)
     sizes = Counter(slot.node for slot in slots)
     # By length first, so that GPU 10 follows GPU 9.

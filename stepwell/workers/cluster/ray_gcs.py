@@ -43,7 +43,7 @@ _connection = _Connection()
 
 @contextmanager
 def connecting(address: str, *, is_private: bool) -> Iterator[None]:
-    """Around `ray.init`, which reads its settings from the environment."""
+    """Wraps `ray.init`: lifts Ray's reconnect timeout, and makes its value the timeout of `ask_gcs`."""
     global _connection
     _connection = _Connection(address, is_private, int(os.environ.get(_RECONNECT_TIMEOUT) or _Connection.timeout_s))
     with temporary_environment({_RECONNECT_TIMEOUT: str(_NEVER_S)}):

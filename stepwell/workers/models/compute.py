@@ -66,7 +66,7 @@ def configure(policy: PolicyConfig, threads: int) -> Compute:
 
 @contextmanager
 def half_the_threads() -> Iterator[None]:
-    """For loading, which trainer and generator do at once. With more threads than cores, each spins for the others."""
+    """Trainer and generator load their models at once. With more threads than cores, each spins for the others."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // 2))
     try:

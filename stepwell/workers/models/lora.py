@@ -68,7 +68,7 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each adapter matrix with its whole first value, in peft's distribution but from `seed` alone."""
+    """Each adapter matrix with its full initial value, in peft's distribution but from `seed` alone."""
     random = np.random.default_rng(seed)
     for layer in adapted_layers(model).values():
         down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight

@@ -33,7 +33,7 @@ class _KVCache(NamedTuple):
 
 
 class SharedPrefixDecoder:
-    """For models that take packed rows. A prompt's keys and values are stored once and read once a step.
+    """A `Decoder` for models that take packed rows. A prompt's keys and values are stored once and read once a step.
 
     A line is one key head of one row. To attend to their prompts, lines are gathered into a (prompts, key heads, width)
     grid, in which each keeps its slot to the end.
@@ -113,7 +113,7 @@ class SharedPrefixDecoder:
 
 
 class PlainDecoder:
-    """For any other model, with the cache that it makes for itself. The prompts must be equally long."""
+    """A `Decoder` for any model, with transformers' own KV cache. The prompts must be equally long."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model

@@ -95,7 +95,7 @@ class _Attention(nn.Module):
 
 
 class _Norm(nn.RMSNorm):
-    """Without Transformer Engine, Megatron's own refuses sequence parallelism."""
+    """Without Transformer Engine, Megatron's own RMSNorm refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
