@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -28,9 +29,11 @@ def too_large(where: str) -> BadInput:
 
 def open_text(stream: io.BufferedIOBase) -> io.TextIOWrapper:
     """Line ends become \\n, and bytes that can't be decoded become \\0."""
-    found = chardet.detect(_sample(stream), include_encodings=_ENCODINGS, compat_names=False)
+    sample = _sample(stream)
     stream.seek(0)
-    return io.TextIOWrapper(stream, found["encoding"] or "utf-8", "stepwell.nul")  # type: ignore[arg-type]
+    # chardet takes short or repetitive UTF-16 without a byte-order mark for binary data, and then names nothing.
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    return io.TextIOWrapper(stream, found or json.detect_encoding(sample), "stepwell.nul")  # type: ignore[arg-type]
 
 
 def read_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:

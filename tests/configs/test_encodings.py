@@ -4,7 +4,6 @@ import codecs
 import gzip
 import io
 import tracemalloc
-from contextlib import suppress
 
 import pytest
 
@@ -44,9 +43,8 @@ def test_valid_utf_8_is_read_whatever_it_holds(text):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["a: 1", "question\n" + "答えは何ですか\n" * 3], ids=["tiny", "all bytes are ASCII"])
-def test_utf_16_that_chardet_can_t_tell_without_a_mark_is_never_misread(encoding, text):
-    with suppress(BadInput):
-        assert read(text.encode(encoding)) == text
+def test_short_or_repetitive_utf_16_is_read_with_or_without_a_mark(encoding, text):
+    assert read(text.encode(encoding)) == text
     assert read(f"\ufeff{text}".encode(encoding)) == text
 
 
