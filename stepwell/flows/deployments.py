@@ -88,7 +88,7 @@ def recipe_deployment(flow: Flow[..., Any], recipe: Recipe, owner: str) -> Deplo
 
 
 def give_form(deployment: RunnerDeployment) -> RunnerDeployment:
-    """For one that the user's own program registers. Prefect has no public way to set its parameter schema."""
+    """Adds our run form to a deployment that the user's program made. Only a private attribute holds its schema."""
     config = deployment.parameters.get("config")
     if isinstance(config, Recipe):
         config = config.model_dump(mode="json")

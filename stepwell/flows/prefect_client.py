@@ -108,11 +108,8 @@ def in_subflow(flow_name: str, run_name: str, work: Callable[[], T]) -> T:
 
 def deliver_reports(last_task_run: UUID | None) -> None:
     """Task runs and logs are sent in the background. A private server must have them before it ends."""
-    workers = list(EventsWorker._instances.values())  # type: ignore[misc]
     is_up = server_answers()
-    EventsWorker.drain_all(timeout=10 if is_up else 0)
-    for worker in workers:
-        _abandon_events(worker)
+    _drain_events(timeout_s=10 if is_up else 0)
     if not is_up:
         return
     APILogWorker.drain_all(timeout=3)
@@ -125,9 +122,15 @@ def deliver_reports(last_task_run: UUID | None) -> None:
             time.sleep(0.2)
 
 
-def _abandon_events(worker: EventsWorker) -> None:
-    """At exit Prefect tries each unsent event for seconds, with no overall limit."""
-    with suppress(queue.Empty):
-        while worker._queue.get_nowait() is not None:
-            worker._queue.task_done()
-        worker._queue.put_nowait(None)  # which tells it to stop
+def _drain_events(timeout_s: float) -> None:
+    """Drops the events that are still unsent after the timeout.
+
+    At exit Prefect would try each of them for seconds, with no overall limit. Only its private queues can be emptied.
+    """
+    workers = list(EventsWorker._instances.values())  # type: ignore[misc]
+    EventsWorker.drain_all(timeout=timeout_s)
+    for worker in workers:
+        with suppress(queue.Empty):
+            while worker._queue.get_nowait() is not None:
+                worker._queue.task_done()
+            worker._queue.put_nowait(None)  # which tells the worker to stop

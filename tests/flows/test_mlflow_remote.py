@@ -8,17 +8,21 @@ import threading
 import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.store.tracking import rest_store
 
 import stepwell
-from stepwell.errors import BadInput
+from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.home import home, tracking_server
 from stepwell.flows.launch import launch
 from stepwell.flows.reporting.mlflow_view import MlflowView, check_tracking, end_abandoned_runs
+from stepwell.records.schema import ShownSample
 from stepwell.records.tracking.abandoned import abandoned_notes
 from stepwell.records.tracking.artifacts import RunArtifacts
+from stepwell.records.tracking.traces import log_traces
 from tests.inprocess import Fault, Runtime, train
 from tests.mlflows import RemoteServer, old_python
 from tests.project import free_port, mlflow_of, mlflow_steps, wait_until
@@ -91,6 +95,18 @@ def test_an_s3_store_without_boto3_gets_the_metrics_and_traces(project, server, 
     assert mlflow_steps(project.journal) == [1, 2] and client.get_run(run_id).info.status == "FINISHED"
     traces = client.search_traces(locations=[experiment], run_id=run_id)
     assert {trace.info.tags["step"] for trace in traces} == {"0", "1", "2"}
+
+
+def test_traces_arrive_although_the_server_once_failed_to_say_its_version(server, monkeypatch, name):
+    client = tracking_server().connect()
+    run = client.create_run(client.create_experiment(name))
+    samples = [ShownSample(prompt="?", completion="!", answer=None, reward=1, advantage=0, finish_reason="stop")]
+    rest_store.RestStore._get_server_version.cache_clear()  # of what earlier tests asked
+    with monkeypatch.context() as outage, pytest.raises(RunFailed, match="could not identify MLflow server version"):
+        outage.setattr(rest_store, "http_request", mock.Mock(side_effect=TimeoutError))
+        log_traces(server.url, run, "rollouts", 1, time.time(), samples)
+    log_traces(server.url, run, "rollouts", 1, time.time(), samples)
+    assert len(client.search_traces(locations=[run.info.experiment_id])) == 1
 
 
 def test_a_registry_that_is_down_fails_alone(project, server, monkeypatch):

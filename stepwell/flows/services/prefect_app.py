@@ -20,13 +20,15 @@ from stepwell.records import files
 
 
 class _SharedSqlite(AioSqliteConfiguration):
+    """Prefect has no setting for SQLite's journal mode or transaction mode, so this overrides undocumented methods."""
+
     journal_mode, synchronous = JOURNAL_MODE, "NORMAL"
 
     def __init__(self, file: Path) -> None:
         super().__init__(connection_url=f"sqlite+aiosqlite:///{file}")
 
     def setup_sqlite(self, conn: Any, record: Any) -> None:
-        """Prefect's own set-up, but for its write-ahead log."""
+        """Sets up a connection as Prefect does, except for the write-ahead log."""
         self.begin_sqlite_conn(conn)
         with closing(conn.cursor()) as cursor:
             for pragma in ("busy_timeout = 60000", "foreign_keys = ON", "legacy_alter_table = OFF"):
@@ -56,7 +58,7 @@ class _UnfinishedSqlite(_SharedSqlite):
 
 
 def prefect_app(file: Path, ui: Path | None) -> Any:
-    """`ui` is the folder into which Prefect copies the files of its UI, if it serves that."""
+    """`ui` is the folder into which Prefect copies its UI's files. With None the server has no UI and no scheduler."""
     with changing(file.parent):
         if file.exists():
             _migrate(_SharedSqlite(file))
@@ -67,8 +69,8 @@ def prefect_app(file: Path, ui: Path | None) -> Any:
                 _migrate(_UnfinishedSqlite(partial))
     set_database_config(_SharedSqlite(file))
     if not ui:
-        return create_app(final=True)
-    # Prefect copies them once, and would go on serving a damaged copy.
+        return create_app(ephemeral=True, final=True)
+    # Prefect copies the UI's files once, and would go on serving a damaged copy.
     size = ui.with_suffix(".size")
     if not size.is_file() or size.read_bytes() != _size_of(ui):
         shutil.rmtree(ui, ignore_errors=True)

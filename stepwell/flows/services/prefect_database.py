@@ -118,6 +118,7 @@ def _is_open_in_wal_mode(file: Path) -> bool:
 
 
 def _is_known(revision: str) -> bool:
+    """Whether the installed Prefect has this migration. Its private scripts are read as text, to avoid its import."""
     prefect = find_spec("prefect")
     assert prefect and prefect.origin
     scripts = Path(prefect.origin).with_name("server").glob("database/_migrations/versions/sqlite/*.py")

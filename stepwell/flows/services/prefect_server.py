@@ -162,6 +162,7 @@ def start_server(host: str, port: int, auth: str | None, *, private: bool) -> It
     env = {name: value for name, value in os.environ.items() if not name.upper().startswith("PREFECT_")} | {
         "STEPWELL_HOME": str(home()),
         "STEPWELL_SCRATCH": str(scratch),
+        "STEPWELL_PRIVATE_SERVER": "1" if private else "",
         "PREFECT_HOME": str(folder),
         "PREFECT_LOGGING_CONFIG_PATH": str(folder / "logging.yml"),
         "PREFECT_PROFILES_PATH": str(scratch / "no-profiles.toml"),
@@ -177,7 +178,6 @@ def start_server(host: str, port: int, auth: str | None, *, private: bool) -> It
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
-        "PREFECT__SERVER_EPHEMERAL": "1" if private else "",
         **({"PREFECT_SERVER_API_AUTH_STRING": auth} if auth else {}),
     }
     command, log = server_command("prefect", host, port), host_folder("logs") / "prefect.log"

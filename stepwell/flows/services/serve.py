@@ -33,11 +33,14 @@ def _prefect_app(serving: ExitStack) -> Any:
         file = pool.submit(check_database)
         from stepwell.flows.services.prefect_app import prefect_app
 
-    return prefect_app(file.result(), None if os.environ["PREFECT__SERVER_EPHEMERAL"] else folder / "ui")
+    return prefect_app(file.result(), None if os.environ["STEPWELL_PRIVATE_SERVER"] else folder / "ui")
 
 
 def _mlflow_app(host: str) -> Any:
-    """What `mlflow server` would run, without its ten further processes."""
+    """The application that `mlflow server` runs, without its ten further processes and with our guard in front.
+
+    That command hands the stores to the application in private variables, and nothing public can set them.
+    """
     server = TrackingServer.embedded(home())
     os.environ.update(
         _MLFLOW_SERVER_FILE_STORE=server.uri,
@@ -45,7 +48,7 @@ def _mlflow_app(host: str) -> Any:
         _MLFLOW_SERVER_ARTIFACT_ROOT=str(server.artifacts),
         MLFLOW_ENABLE_AI_GATEWAY="false",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-        # Its own checks know only a list of host names. Off loopback, the guard's password stands in for them.
+        # MLflow's own checks know only a list of host names. Off loopback, the guard's password stands in for them.
         MLFLOW_SERVER_DISABLE_SECURITY_MIDDLEWARE=str(host not in LOOPBACK).lower(),
     )
     server.connect()  # creates the tables, under our lock

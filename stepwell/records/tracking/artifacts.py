@@ -68,6 +68,7 @@ class RunArtifacts:
             if (name := checkpoints.folder(step).name) in listed and name not in editions:
                 if name in held:
                     client.delete_tag(run_id, _TAG + name)
+                # Undocumented, but `MlflowClient` can't delete an artifact.
                 get_artifact_repository(self._uri, client.tracking_uri).delete_artifacts(f"checkpoints/{name}")
         self._mirrored = editions
 

@@ -75,7 +75,7 @@ def _read_revision(database: Path) -> str | None:
 
 @functools.cache
 def _known_revisions() -> list[str]:
-    """The schemas that the installed MLflow has migrations for, its own first."""
+    """The schemas that the installed MLflow has migrations for, the newest first. No public call lists them."""
     import mlflow
     from alembic.script import ScriptDirectory
 

@@ -13,7 +13,7 @@ PERIOD_S = 10
 
 
 class SystemMetrics:
-    """MLflow's own collectors, without its monitor thread, which stops for good at the first outage."""
+    """MLflow's undocumented collectors, without its public monitor thread, which stops for good at the first outage."""
 
     def __init__(self, client: "MlflowClient", run_id: str) -> None:
         from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor

@@ -14,7 +14,8 @@ from stepwell.records.schema import ShownSample
 def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples: list[ShownSample]) -> None:
     """One trace per reply. Its id is derived, so logging it again makes no second one.
 
-    MLflow's usual tracing calls send to a process-wide destination, which belongs to the user's program.
+    It uses the undocumented `TracingClient`, because MLflow's public tracing calls send to a process-wide
+    destination, which belongs to the user's program.
     """
     from mlflow.entities import Feedback, Span, TraceInfo, TraceLocation, TraceState
     from mlflow.tracing.client import TracingClient
@@ -72,7 +73,8 @@ def _log_span(client: Any, experiment: str, span: Any) -> None:
     try:
         client.log_spans(experiment, [span])
     except NotImplementedError as error:
-        # MLflow asks a server for its version once, for 3 s. If that fails, it would refuse traces for good.
+        # MLflow asks a server for its version once, for 3 s. If that fails, it would refuse traces for good,
+        # and only this private cache holds the answer.
         with suppress(AttributeError):
             RestStore._get_server_version.cache_clear()
         raise RunFailed(
