@@ -69,14 +69,13 @@ class TerminalView(Callback):
         self._bar.update(self._task, total=num_steps, completed=done, progress=f"step {done}/{num_steps}")
 
     def committed(self, commit: Commit) -> None:
-        rare = sum(commit.metrics.get(f"timing/train/{name}", 0) for name in ("validate", "reconcile", "checkpoint"))
-        self._step_times.append(commit.metrics["timing/train/total_step_time"] - rare)
-        reward = commit.metrics.get("train/reward")
-        left = duration(fmean(self._step_times) * (self._num_steps - commit.step))
-        line = (
-            f"step {commit.step}/{self._num_steps}  reward {'none' if reward is None else f'{reward:.2f}'}  "
-            f"{self._step_times[-1]:.1f} s/step  {left} left"
-        )
+        metrics, reward = commit.metrics, commit.metrics.get("train/reward")
+        line = f"step {commit.step}/{self._num_steps}  reward {'none' if reward is None else f'{reward:.2f}'}"
+        if (total := metrics.get("timing/train/total_step_time")) is not None:
+            rare = sum(metrics.get(f"timing/train/{name}", 0) for name in ("validate", "reconcile", "checkpoint"))
+            self._step_times.append(total - rare)
+            left = duration(fmean(self._step_times) * (self._num_steps - commit.step))
+            line += f"  {self._step_times[-1]:.1f} s/step  {left} left"
         self._bar.update(self._task, completed=commit.step, progress=line, description="")
         self._say(line, is_passing=True)
 

@@ -106,18 +106,14 @@ def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
         raise BadInput(f"the batch of step {step} was pruned by checkpointing.keep_last_batches. Choose a later one.")
     batch = batches.read(seal)
     for index, (group, row) in enumerate(batch.samples):
-        columns = sample_of(batch.groups[group], row)
-        yield {
-            "group": batch.tags["group"][index],
-            "prompt": columns["prompt"],
-            "completion": columns["completion"],
-            "prompt_ids": columns["prompt_ids"].tolist(),
-            "completion_ids": columns["completion_ids"].tolist(),
-            **{name: batch.tags[name][index] for name in ("reward", "advantage", "finish_reason")},
+        columns, tags = sample_of(batch.groups[group], row), {name: each[index] for name, each in batch.tags.items()}
+        sample = {
+            "group": tags.get("group", group),
+            **{name: columns[name] for name in ("prompt", "completion")},
+            **{name: columns[name].tolist() for name in ("prompt_ids", "completion_ids")},
+            **{name: tags.get(name) for name in ("reward", "advantage", "finish_reason")},  # not every algorithm's
             "answer": columns["row"]["answer"],
-            **(
-                {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
-                if "turns" in columns
-                else {}
-            ),
         }
+        if "turns" in columns:
+            sample |= {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
+        yield sample

@@ -30,8 +30,9 @@ def draw(journal: Journal) -> "Figure":
     phases = {name: [each.get(name, 0) for each in seconds] for each in seconds for name in each}
     shown = {name: values for name, values in phases.items() if math.fsum(values) > 0.01 * math.fsum(totals)}
     shown["other"] = [max(0, total - sum(values[i] for values in shown.values())) for i, total in enumerate(totals)]
-    edges = [*(line["step"] - 0.5 for line in steps), steps[-1]["step"] + 0.5]
-    times.stackplot(edges, [[*values, 0] for values in shown.values()], labels=list(shown), step="post")
+    if steps:
+        edges = [*(line["step"] - 0.5 for line in steps), steps[-1]["step"] + 0.5]
+        times.stackplot(edges, [[*values, 0] for values in shown.values()], labels=list(shown), step="post")
     curve.set(title=journal.folder.name.replace("$", r"\$"), ylabel="reward")
     times.set(xlabel="step", ylabel="seconds per step")
     times.xaxis.set_major_locator(MaxNLocator(integer=True))
