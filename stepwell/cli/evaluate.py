@@ -27,8 +27,7 @@ def evaluate(args: Namespace) -> None:
         model = journal.model
     overrides = [f"policy.model_name={model}", "policy.revision=null", *args.overrides]
     overrides += [] if args.k is None else [f"grpo.val_num_generations_per_prompt={args.k}"]
-    recipe = load_recipe(args.recipe, overrides)
-    recipe = recipe.without_trainer()
+    recipe = load_recipe(args.recipe, overrides).without_trainer()
     with watching(on_stderr=args.json) as view:
         if not recipe.data.has_validation and recipe.data.train:
             view.warn("the recipe has no data.validation, so the rows come from data.train.")

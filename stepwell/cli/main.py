@@ -5,11 +5,20 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from stepwell.errors import BadInput, StepwellError
 from stepwell.startup import collect_garbage_less_often
 
-_RECIPE = "a YAML file, or a shipped recipe, such as quickstart or gsm8k"
+_SHARED_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "MODEL", "help": "a hub id, a model's or a run's folder, or models:/NAME@ALIAS"},
+    "recipe": {"metavar": "RECIPE", "help": "a YAML file, or a shipped recipe, such as quickstart or gsm8k"},
+    "dir": {"metavar": "DIR", "help": "the run's folder"},
+    "overrides": {"metavar": "key=value", "nargs": "*", "default": [], "help": "settings to change"},
+    "--step": {"type": int, "required": True, "metavar": "N", "help": "the step's number"},
+    "--run-dir": {"metavar": "DIR", "help": "the folder to train in (default: under ./runs)"},
+    "--json": {"action": "store_true", "help": "print only JSON"},
+}
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -24,57 +33,30 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     def command(name: str, handler: str, summary: str, *shared: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         sub.set_defaults(handler=f"stepwell.cli.{handler}")
-        if "model" in shared:
-            sub.add_argument(
-                "model", metavar="MODEL", help="a hub id, a model's or a run's folder, or models:/NAME@ALIAS"
-            )
-        if "recipe" in shared:
-            sub.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
-        if "dir" in shared:
-            sub.add_argument("dir", metavar="DIR", help="the run's folder")
-        if "overrides" in shared:
-            sub.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="settings to change")
-        if "step" in shared:
-            sub.add_argument("--step", type=int, required=True, metavar="N", help="the step's number")
-        if "run-dir" in shared:
-            sub.add_argument("--run-dir", metavar="DIR", help="the folder to train in (default: under ./runs)")
-        if "json" in shared:
-            sub.add_argument("--json", action="store_true", help="print only JSON")
+        for argument in shared:
+            sub.add_argument(argument, **_SHARED_ARGUMENTS[argument])
         return sub
 
-    command(
-        "train",
-        "training:train",
-        "train a model, or go on with the same run",
-        "recipe",
-        "overrides",
-        "run-dir",
-    )
-    command("check", "check:check", "check a recipe, its data and its rewards", "recipe", "overrides", "json")
+    command("train", "training:train", "train a model, or go on with the same run", "recipe", "overrides", "--run-dir")
+    command("check", "check:check", "check a recipe, its data and its rewards", "recipe", "overrides", "--json")
     command("resume", "training:resume", "go on with a run", "dir", "overrides")
     command(
-        "fork",
-        "training:fork",
-        "start a new run from a step of another",
-        "dir",
-        "step",
-        "overrides",
-        "run-dir",
+        "fork", "training:fork", "start a new run from a step of another", "dir", "overrides", "--step", "--run-dir"
     )
-    command("status", "reports:status", "show a run's state and workers", "dir", "json")
-    command("metrics", "reports:metrics", "show a run's metrics, step by step", "dir", "json")
-    command("rollouts", "reports:rollouts", "show the replies of one step", "dir", "step", "json")
+    command("status", "reports:status", "show a run's state and workers", "dir", "--json")
+    command("metrics", "reports:metrics", "show a run's metrics, step by step", "dir", "--json")
+    command("rollouts", "reports:rollouts", "show the replies of one step", "dir", "--step", "--json")
     sub = command("up", "up:up", "start the Prefect and MLflow UIs, and a runner")
     sub.add_argument("recipes", metavar="RECIPE", nargs="*", default=[], help="recipes to deploy (default: quickstart)")
     sub.add_argument("--host", default="127.0.0.1", help="any other than loopback needs STEPWELL_AUTH=user:password")
     sub.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200")
     sub.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000")
     command(
-        "sweep", "sweep:sweep", "train every combination of key=a,b,c and rank them", "recipe", "overrides", "run-dir"
+        "sweep", "sweep:sweep", "train every combination of key=a,b,c and rank them", "recipe", "overrides", "--run-dir"
     )
-    sub = command("eval", "evaluate:evaluate", "measure accuracy and pass@k", "model", "recipe", "overrides", "json")
+    sub = command("eval", "evaluate:evaluate", "measure accuracy and pass@k", "model", "recipe", "overrides", "--json")
     sub.add_argument("-k", type=int, help="replies per prompt; one is greedy (default: as in the recipe's validation)")
-    sub = command("export", "export:export", "write the model as it was after a step", "dir", "step")
+    sub = command("export", "export:export", "write the model as it was after a step", "dir", "--step")
     sub.add_argument("-o", "--output", metavar="FOLDER", help="default: DIR/exports/step-N")
     sub.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, not the merged model")
     sub.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: the run's checkpointing.export_dtype")

@@ -9,18 +9,18 @@ from stepwell.cli.main import main
 
 
 def run() -> None:
-    statuses: list[int] = []
-    atexit.register(_leave, statuses)  # first, so that it runs after the libraries' own handlers
+    status: object = None
+    atexit.register(lambda: _exit_without_teardown(status))  # first, so that it runs after the libraries' own handlers
     try:
         sys.exit(main())
     except SystemExit as end:
-        statuses += [end.code] if isinstance(end.code, int) else []
+        status = end.code
         raise
 
 
-def _leave(statuses: list[int]) -> None:
-    """Skips the interpreter's teardown, which is slow, and can crash under native threads that are still running."""
-    for status in statuses:
+def _exit_without_teardown(status: object) -> None:
+    """The interpreter's teardown is slow, and can crash under native threads that are still running."""
+    if isinstance(status, int):
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

@@ -9,17 +9,6 @@ from stepwell.cli.text import one_line, printable, table
 from stepwell.records import views
 from stepwell.records.journal import Journal
 
-_COLUMNS = {
-    "step": "step",
-    "reward": "train/reward",
-    "loss": "train/loss",
-    "grad norm": "train/grad_norm",
-    "entropy": "train/approx_entropy",
-    "reply tokens": "train/mean_gen_tokens_per_sample",
-    "seconds": "timing/train/total_step_time",
-    "accuracy": "validation/accuracy",
-}
-
 
 def status(args: Namespace) -> None:
     report = views.status(journal := Journal.existing(args.dir))
@@ -48,7 +37,8 @@ def metrics(args: Namespace) -> None:
         for line in lines:
             print(json.dumps(line))
     else:
-        print(table(list(_COLUMNS), [[line.get(name) for name in _COLUMNS.values()] for line in lines]))
+        rows = [[line["step"], *map(line.get, views.HEADLINE_METRICS.values())] for line in lines]
+        print(table(["step", *views.HEADLINE_METRICS], rows))
     _warn_of_damage(journal)
 
 

@@ -168,13 +168,10 @@ def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) ->
 
 def _config_before_edits(client: SyncPrefectClient, stored: DeploymentResponse) -> dict[str, Any]:
     """Undoes the edits since `up` last created or resumed it. Empty if the server no longer has those events."""
-    wanted: Any = {
-        "event": {"name": ["prefect.deployment.created", "prefect.deployment.updated"]},
-        "resource": {"id": [f"prefect.deployment.{stored.id}"]},
-        "order": "DESC",
-    }
+    names = ["prefect.deployment.created", "prefect.deployment.updated"]
+    wanted = EventFilter(event={"name": names}, resource={"id": [f"prefect.deployment.{stored.id}"]}, order="DESC")
     parameters = stored.parameters
-    for event in client.read_events(EventFilter(**wanted), limit=50).events:
+    for event in client.read_events(wanted, limit=50).events:
         updates = event.payload.get("updates", {})
         if event.event.endswith("created") or updates.get("paused", {}).get("to") is False:
             return dict(parameters.get("config") or {})

@@ -68,8 +68,7 @@ def _report_end(client: Any, file: Path) -> bool:
 
 def _end_what_was_running(client: Any, flow_run_id: UUID) -> None:
     """Or their bars would grow for ever, and crowd the rest of the run out of its graph."""
-    running: Any = {"type": {"any_": ["RUNNING"]}, "name": None}
-    own: Any = {"any_": [flow_run_id]}
+    own, running = {"any_": [flow_run_id]}, {"type": {"any_": ["RUNNING"]}, "name": None}
     for task_run in client.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=own, state=running)):
         client.set_task_run_state(task_run.id, Crashed(), force=True)
     for subflow in client.read_flow_runs(flow_run_filter=FlowRunFilter(parent_flow_run_id=own, state=running)):

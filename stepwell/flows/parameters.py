@@ -42,9 +42,7 @@ def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Reci
         of_recipe = form.settings_in(deployment.parameter_openapi_schema or {})
         settings = _filled(settings, _filled(deployment.parameters.get("config") or {}, of_recipe))
         recipe = recipe_of_call(settings, overrides)
-        if (
-            settings != config
-        ):  # so that the run's page shows all of it, and Retry gets the same after the recipe changes
+        if settings != config:  # the run's page then shows all of it, and Retry gets the same after the recipe changes
             client.update_flow_run(run.id, parameters=run.parameters | {"config": settings})
     if registration := Registration.stored_in(deployment):
         _check_schedule(recipe, registration)

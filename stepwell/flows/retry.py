@@ -2,7 +2,6 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 from uuid import UUID
 
 from prefect import get_client
@@ -56,8 +55,8 @@ def refuse_lost_sweep(folder: Path, run_dirs: list[Path]) -> None:
         return
     with get_client(sync_client=True) as client:
         for run_dir in filter(_is_gone, run_dirs):
-            its_own: Any = {"parent_flow_run_id": {"any_": [this_flow_run().id]}, "name": {"any_": [run_dir.name]}}
-            subflows = client.read_flow_runs(flow_run_filter=FlowRunFilter(**its_own))
+            its_own = FlowRunFilter(parent_flow_run_id={"any_": [this_flow_run().id]}, name={"any_": [run_dir.name]})
+            subflows = client.read_flow_runs(flow_run_filter=its_own)
             if any((each.state and each.state.is_completed()) or _has_trained(each.id) for each in subflows):
                 raise BadInput(
                     f"{run_dir} no longer holds its run, so Retry can't go on with the sweep. Move the folder back and "
@@ -73,10 +72,9 @@ def _is_gone(folder: Path) -> bool:
 
 def _has_trained(flow_run_id: UUID) -> bool:
     """Asked of Prefect, because Retry may start on another machine. A run reports its progress once it has a folder."""
-    own: Any = {"any_": [flow_run_id]}
-    progress: Any = {"any_": ["progress"]}
+    own = {"any_": [flow_run_id]}
     with get_client(sync_client=True) as client:
         return bool(
-            client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=own, key=progress), limit=1)
+            client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=own, key={"any_": ["progress"]}), limit=1)
             or client.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=own), limit=1)
         )

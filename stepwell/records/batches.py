@@ -13,7 +13,7 @@ import xxhash
 
 from stepwell.dataplane.codec import decode, encode
 from stepwell.dataplane.meta import Columns
-from stepwell.errors import DataLost, RunFailed
+from stepwell.errors import DataLost
 from stepwell.records import files
 from stepwell.records.schema import FORMAT, Seal
 
@@ -30,13 +30,8 @@ class Batch:
     tags: dict[str, list[Any]]
 
 
-class DamagedBatch(RunFailed):
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
-        self.file = file
-
-    def __str__(self) -> str:
-        return f"the sealed batch {self.file} is missing or damaged."
+class DamagedBatch(files.DamagedFile):
+    """A sealed batch is missing, or does not match its digest."""
 
 
 class Batches:
@@ -65,7 +60,7 @@ class Batches:
             (index,) = next(values)
             groups: list[Columns] = [{name: next(values) for name in names} for names in index["groups"]]
         except (FileNotFoundError, DataLost):
-            raise DamagedBatch(file) from None
+            raise DamagedBatch(f"the sealed batch {file} is missing or damaged.", file) from None
         samples = [(group, row) for group, row in index["samples"]]
         return Batch(groups, samples, index["prompt_lengths"], index["reply_lengths"], index["tags"])
 

@@ -1,6 +1,7 @@
 """Durable writes. After a crash at any point, a file or folder is either whole or absent."""
 
 import errno
+import hashlib
 import os
 import shutil
 import uuid
@@ -16,10 +17,20 @@ PARTIAL = ".partial-"
 """How the name of everything unfinished begins."""
 
 
+class DamagedFile(RunFailed):
+    def __init__(self, message: str, file: Path) -> None:
+        super().__init__(message, file)  # both, so that it can be unpickled
+        self.file = file
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def write_once(file: Path, data: bytes) -> None:
     """Raises `FileExistsError` if the file is already there."""
     with _partial(file) as partial:
-        _write(partial, data)
+        partial.write_bytes(data)
+        _sync(partial)
         try:
             os.link(partial, file)
         except OSError as error:
@@ -32,9 +43,8 @@ def write_once(file: Path, data: bytes) -> None:
 
 
 def replace(file: Path, data: bytes) -> None:
-    with _partial(file) as partial:
-        _write(partial, data)
-        partial.replace(file)
+    with new_file(file) as partial:
+        partial.write_bytes(data)
 
 
 def copy_file(source: Path, file: Path) -> None:
@@ -87,11 +97,8 @@ def link_tree(source: Path, target: Path) -> None:
 
 
 def file_digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
     with file.open("rb") as stream:
-        while block := stream.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager
@@ -120,11 +127,6 @@ def _partial(target: Path) -> Iterator[Path]:
 
 def _partial_name(target: Path) -> Path:
     return target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
-
-
-def _write(file: Path, data: bytes) -> None:
-    file.write_bytes(data)
-    _sync(file)
 
 
 def _sync(path: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import xxhash
 
 from stepwell.configs.paths import user_path
-from stepwell.errors import BadInput, RunFailed
+from stepwell.errors import BadInput
 from stepwell.records import files
 from stepwell.records.copies import WITHDRAWN, Copies
 from stepwell.records.schema import (
@@ -34,13 +34,8 @@ R = TypeVar("R", bound=Record)
 _RECORD_NAME = re.compile(r"run\.json|journal/[a-z]+/\d{6,}\.json")
 
 
-class DamagedRecord(RunFailed):
-    def __init__(self, message: str, file: Path) -> None:
-        super().__init__(message, file)
-        self.file = file
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+class DamagedRecord(files.DamagedFile):
+    """A journal record is missing, or fails its checksum or schema."""
 
 
 def encode_record(record: Record) -> bytes:

@@ -42,13 +42,9 @@ def check_can_go_on(journal: Journal) -> None:
 
 def beyond_repair(journal: Journal, file: Path, step: int) -> BeyondRepair:
     """For a `file` that `step` can't be rebuilt without."""
-    problem = f"{file} is missing or damaged, and step {step} can't be rebuilt without it."
-    if saved := max(each for each in retained_steps(journal) if each < step):
-        return BeyondRepair(
-            f"{problem} The last step that can be saved is {saved}. To go on from there in a new folder:\n"
-            f"  stepwell fork {journal.quoted} --step {saved}"
-        )
+    saved = max(each for each in retained_steps(journal) if each < step)
+    remedy = "To go on from there" if saved else "Restore the file from a backup, or train again"
     return BeyondRepair(
-        f"{problem} The last step that can be saved is 0. Restore the file from a backup, or train again in a new "
-        f"folder:\n  stepwell fork {journal.quoted} --step 0"
+        f"{file} is missing or damaged, and step {step} can't be rebuilt without it. The last step that can be saved "
+        f"is {saved}. {remedy} in a new folder:\n  stepwell fork {journal.quoted} --step {saved}"
     )

@@ -15,6 +15,16 @@ from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
 from stepwell.records.schema import Record
 
+HEADLINE_METRICS = {
+    "reward": "train/reward",
+    "loss": "train/loss",
+    "grad norm": "train/grad_norm",
+    "entropy": "train/approx_entropy",
+    "reply tokens": "train/mean_gen_tokens_per_sample",
+    "seconds": "timing/train/total_step_time",
+    "accuracy": "validation/accuracy",
+}
+"""The metrics that tables and log lines show, by label. A run may lack any of them."""
 _ROSTER = "workers.json"
 
 

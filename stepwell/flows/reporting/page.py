@@ -14,15 +14,11 @@ from stepwell.flows.reporting.links import mlflow_ui
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
+from stepwell.records.views import HEADLINE_METRICS
 from stepwell.tasks.callbacks import Callback
 
-_IN_LINE = {
-    "reward": "train/reward",
-    "loss": "train/loss",
-    "grad norm": "train/grad_norm",
-    "reply tokens": "train/mean_gen_tokens_per_sample",
-    "seconds": "timing/train/total_step_time",
-}
+_IN_LOG = {label: HEADLINE_METRICS[label] for label in ("reward", "loss", "grad norm", "reply tokens", "seconds")}
+_IN_SUMMARY = {label: HEADLINE_METRICS[label] for label in ("reward", "accuracy", "reply tokens")}
 
 
 class PageLog(Callback):
@@ -43,7 +39,7 @@ class PageLog(Callback):
         self.note(f"Run folder: {journal.folder} ({journal.commits.last_number()} of {num_steps} steps done)")
 
     def committed(self, commit: Commit) -> None:
-        figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in _IN_LINE.items() if name in commit.metrics)
+        figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in _IN_LOG.items() if name in commit.metrics)
         self.note(f"step {commit.step}/{self._num_steps}: {', '.join(figures)}")
 
     def validated(self, validation: Validation) -> None:
@@ -57,7 +53,8 @@ class PageArtifacts:
     def __init__(self, journal: Journal, num_steps: int, log: PageLog) -> None:
         self._journal, self._num_steps, self._log = journal, num_steps, log
         self._flow_run_id = UUID(flow_run.id)
-        self._sent: dict[str, tuple[UUID, Any]] | None = None
+        self._ids: dict[str, UUID] | None = None
+        self._sent: dict[str, Any] = {}
         self._has_linked = False
 
     def __enter__(self) -> Self:
@@ -78,29 +75,26 @@ class PageArtifacts:
             wanted["mlflow"] = "markdown", f"[Open this run in MLflow]({ui}{link.page})"
         if step:
             wanted["summary"] = "markdown", summary(journal)
-        if self._sent is not None and all(
-            self._sent.get(key, (None, None))[1] == data for key, (_, data) in wanted.items()
-        ):
+        if not (changed := {key: each for key, each in wanted.items() if self._sent.get(key) != each[1]}):
             return  # making a client takes long enough to disturb a model that has all the cores
         with impatient(), get_client(sync_client=True) as client:
-            if self._sent is None:  # after Retry, the flow run has them already
+            if self._ids is None:  # after Retry, the flow run has its artifacts already
                 found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [self._flow_run_id]}))
-                self._sent = {str(artifact.key): (artifact.id, None) for artifact in found}
-            for key, (kind, data) in wanted.items():
-                if key not in self._sent:
+                self._ids = {str(artifact.key): artifact.id for artifact in found}
+            for key, (kind, data) in changed.items():
+                if key in self._ids:
+                    client.update_artifact(self._ids[key], ArtifactUpdate(data=data))
+                else:
                     artifact = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run_id)
-                    self._sent[key] = client.create_artifact(artifact).id, data
-                elif self._sent[key][1] != data:
-                    client.update_artifact(self._sent[key][0], ArtifactUpdate(data=data))
-                    self._sent[key] = self._sent[key][0], data
+                    self._ids[key] = client.create_artifact(artifact).id
+                self._sent[key] = data
 
 
 def summary(journal: Journal) -> str:
     step, validated = journal.commits.last_number(), journal.validations.numbers()
     steps = sorted({*validated[:1], *validated[-8:], 1, step})
-    columns = {"reward": "train/reward", "accuracy": "validation/accuracy", "reply tokens": _IN_LINE["reply tokens"]}
-    rows = [[n, *map(journal.metrics_of(n).get, columns.values())] for n in steps]
-    parts = [f"## After {step} steps", markdown.table(["step", *columns], rows)]
+    rows = [[n, *map(journal.metrics_of(n).get, _IN_SUMMARY.values())] for n in steps]
+    parts = [f"## After {step} steps", markdown.table(["step", *_IN_SUMMARY], rows)]
     if recoveries := list(journal.recoveries)[-10:]:
         causes = [[each.step, each.cause, each.seconds] for each in recoveries]
         parts += ["## Recoveries", markdown.table(["step", "cause", "seconds"], causes)]

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
-from typing import Any
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
@@ -82,9 +81,8 @@ def _id_of_home() -> str:
 
 def _stored(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
     """The deployments of recipes that wait for a runner, and not for a work pool."""
-    named: Any = {"any_": [train.name]}
     for offset in count(0, _PAGE):
-        page = client.read_deployments(flow_filter=FlowFilter(name=named), limit=_PAGE, offset=offset)
+        page = client.read_deployments(flow_filter=FlowFilter(name={"any_": [train.name]}), limit=_PAGE, offset=offset)
         for each in page:
             if each.entrypoint == "stepwell.flows.train.train" and not each.work_pool_name and each.name != TERMINAL:
                 yield each
@@ -98,11 +96,9 @@ def _is_ours(client: SyncPrefectClient, stored: DeploymentResponse, owner: str, 
         return True
     if registration := Registration.stored_in(stored):
         return registration.owner == owner
-    its_own: Any = {"any_": [stored.id]}
-    started: Any = {"is_null_": False}
     runs = client.read_flow_runs(
-        deployment_filter=DeploymentFilter(id=its_own),
-        flow_run_filter=FlowRunFilter(start_time=started),
+        deployment_filter=DeploymentFilter(id={"any_": [stored.id]}),
+        flow_run_filter=FlowRunFilter(start_time={"is_null_": False}),
         sort=FlowRunSort.START_TIME_DESC,
     )
     return any((home("folders") / str(run.id)).exists() for run in runs)

@@ -36,10 +36,6 @@ class PrefectApi:
     named: NamedServer | None = None
     """What the user's settings name. For a server of ours, that is the address of `stepwell up`."""
 
-    def is_up(self) -> bool:
-        """For a server of ours. The user's own may need the TLS settings and headers of Prefect's client."""
-        return answers(f"{self.url}/health")
-
     def describe(self) -> str:
         """One line for the terminal that says which server this is, and what was wrong with its database."""
         if not self.is_ours:
@@ -66,7 +62,7 @@ class PrefectApi:
 
     def wait(self) -> None:
         if self.service:
-            self.service.wait_until(self.is_up)
+            self.service.wait_until(lambda: answers(f"{self.url}/health"))
 
 
 def answers(url: str) -> bool:

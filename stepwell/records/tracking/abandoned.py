@@ -12,7 +12,7 @@ from stepwell.records import files, lock
 from stepwell.records.journal import Journal
 from stepwell.records.tracking.ownership import START_TAG, owner_tags
 from stepwell.records.tracking.runs import STATE_TAG, end_run
-from stepwell.records.tracking.server import TrackingServer
+from stepwell.records.tracking.server import TrackingServer, suppress_error_code
 
 
 class _Note(BaseModel, frozen=True):
@@ -44,28 +44,21 @@ def abandoned_notes(folder: Path, server: TrackingServer) -> list[Path]:
 
 
 def end_abandoned_run(file: Path, server: TrackingServer) -> None:
-    note, client = _read(file), server.connect()
-    from mlflow.exceptions import MlflowException
-
-    try:
+    note, client, run = _read(file), server.connect(), None
+    with suppress_error_code("RESOURCE_DOES_NOT_EXIST"):
         run = client.get_run(note.run_id)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-    else:
-        # With another start, a later driver has taken the run up again.
-        is_left = run.data.tags.get(START_TAG) == note.start
-        if is_left and (run.info.status, run.info.lifecycle_stage) == ("RUNNING", "active"):
-            journal, end, last_seen = Journal(Path(note.run_dir)), None, file.stat().st_mtime
-            with suppress(OSError, StepwellError):
-                if owner_tags(journal)[START_TAG] == note.start:  # the driver may have ended during an outage
-                    end, commit = journal.ending(), journal.commits.last()
-                    last_seen = max(last_seen, commit.time if commit else 0)
-            if end:
-                end_run(client, note.run_id, end)
-            else:
-                client.set_tag(note.run_id, STATE_TAG, "failed: its driver was killed")
-                client.set_terminated(note.run_id, "KILLED", int(last_seen * 1000))
+    is_running = run and (run.info.status, run.info.lifecycle_stage) == ("RUNNING", "active")
+    if run and is_running and run.data.tags.get(START_TAG) == note.start:  # otherwise a later driver has resumed it
+        journal, end, last_seen = Journal(Path(note.run_dir)), None, file.stat().st_mtime
+        with suppress(OSError, StepwellError):
+            if owner_tags(journal)[START_TAG] == note.start:  # the driver may have ended during an outage
+                end, commit = journal.ending(), journal.commits.last()
+                last_seen = max(last_seen, commit.time if commit else 0)
+        if end:
+            end_run(client, note.run_id, end)
+        else:
+            client.set_tag(note.run_id, STATE_TAG, "failed: its driver was killed")
+            client.set_terminated(note.run_id, "KILLED", int(last_seen * 1000))
     file.with_suffix(".lock").unlink(missing_ok=True)
     file.unlink(missing_ok=True)
 

@@ -13,7 +13,7 @@ from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.tracking.artifacts import RunArtifacts, local_path, same_content
 from stepwell.records.tracking.flavor import lay_out_flavor
-from stepwell.records.tracking.server import TrackingServer, cause_of
+from stepwell.records.tracking.server import TrackingServer, cause_of, suppress_error_code
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -81,7 +81,8 @@ def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, jo
             lay_out_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
             (artifacts.repair if version else artifacts.put)(Path(folder), path)
     if version is None:
-        _ensure_registered_model(client, name)
+        with suppress_error_code("RESOURCE_ALREADY_EXISTS"):
+            client.create_registered_model(name)
         tags = {"stepwell.step": str(step), "stepwell.fingerprint": journal.commits[step].fingerprint}
         version = client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run.info.run_id, tags)
     news = f"Registered in MLflow as models:/{name}/{version.version}."
@@ -97,16 +98,6 @@ def _was_edited(journal: Journal) -> bool:
     """Whether the exported model changed after the run ended. A registered version must not change with it."""
     ended = journal.ends.file(journal.ends.last_number()).stat().st_mtime_ns
     return any(file.stat().st_mtime_ns > ended for file in journal.model.rglob("*"))
-
-
-def _ensure_registered_model(client: "MlflowClient", name: str) -> None:
-    from mlflow.exceptions import MlflowException
-
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
 
 
 def _promote(client: "MlflowClient", version: Any, alias: str, journal: Journal) -> str:

@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -91,6 +92,17 @@ class TrackingServer:
             # Another run, started at the same moment, may have created it first.
             if error.error_code == "RESOURCE_ALREADY_EXISTS" and (found := self.find_experiment(client, name)):
                 return found
+            raise
+
+
+@contextmanager
+def suppress_error_code(code: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
             raise
 
 

@@ -19,11 +19,8 @@ class SystemMetrics:
         from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor
 
         self._client, self._run_id = client, run_id
-        self._monitors: list[Any] = [
-            cpu_monitor.CPUMonitor(),
-            disk_monitor.DiskMonitor(),
-            network_monitor.NetworkMonitor(),
-        ]
+        kinds = (cpu_monitor.CPUMonitor, disk_monitor.DiskMonitor, network_monitor.NetworkMonitor)
+        self._monitors: list[Any] = [kind() for kind in kinds]
         with suppress(Exception):  # it needs an NVIDIA GPU and nvidia-ml-py
             self._monitors.append(gpu_monitor.GPUMonitor())
         self._count = len(client.get_metric_history(run_id, "system/cpu_utilization_percentage"))
@@ -42,7 +39,6 @@ class SystemMetrics:
             monitor.collect_metrics()
             values |= monitor.aggregate_metrics()
             monitor.clear_metrics()
-        stamp, self._count, self._due = int(time.time() * 1000), self._count + 1, time.monotonic() + PERIOD_S
-        self._client.log_batch(
-            self._run_id, [Metric(f"system/{k}", v, stamp, self._count - 1) for k, v in values.items()]
-        )
+        stamp, step = int(time.time() * 1000), self._count
+        self._count, self._due = step + 1, time.monotonic() + PERIOD_S
+        self._client.log_batch(self._run_id, [Metric(f"system/{k}", v, stamp, step) for k, v in values.items()])

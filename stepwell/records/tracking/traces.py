@@ -23,12 +23,13 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
     client, experiment = TracingClient(uri), run.info.experiment_id
     for index, sample in enumerate(samples):
         number = xxhash.xxh3_128_hexdigest(f"{run.info.run_id} {kind} {step} {index}".encode())
+        trace_id = f"tr-{number}"
         # As a code block, because the UI renders text as Markdown, images included.
         inputs = {"messages": [{"role": "user", "content": fenced(sample.prompt)}]}
         outputs = {"messages": [{"role": "assistant", "content": fenced(sample.completion)}]}
         facts = {"step": step, **sample.model_dump(exclude={"prompt", "completion"}, exclude_none=True)}
         attributes = {
-            "mlflow.traceRequestId": f"tr-{number}",
+            "mlflow.traceRequestId": trace_id,
             "mlflow.spanType": "CHAT_MODEL",
             "mlflow.spanInputs": inputs,
             "mlflow.spanOutputs": outputs,
@@ -36,7 +37,7 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
         }
         span = {
             "name": f"{kind} {step}",
-            "trace_id": f"tr-{number}",
+            "trace_id": trace_id,
             "span_id": number[:16],
             "parent_span_id": None,
             "start_time_unix_nano": int(time_s * 1e9),
@@ -49,11 +50,11 @@ def log_traces(uri: str, run: Any, kind: str, step: int, time_s: float, samples:
             name: f"{value:.4g}" if isinstance(value, float) else str(value)[-200:] for name, value in facts.items()
         }
         # The table of traces has a column for each assessment, and none for tags unless the user adds them.
-        columns = [Feedback(name, facts[name], trace_id=f"tr-{number}") for name in ("step", "reward") if name in facts]
+        columns = [Feedback(name, facts[name], trace_id=trace_id) for name in ("step", "reward") if name in facts]
         for column in columns:
             column.assessment_id = f"a-{xxhash.xxh3_128_hexdigest(f'{number} {column.name}'.encode())}"
         info = TraceInfo(
-            trace_id=f"tr-{number}",
+            trace_id=trace_id,
             trace_location=TraceLocation.from_experiment_id(experiment),
             request_time=int(time_s * 1000),
             state=TraceState.OK,
