@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stepwell.flows.services.prefect_server import answers
+from stepwell.flows.services.prefect_server import is_healthy
 from stepwell.processes.supervisor import Service
 from tests.project import free_port
 
@@ -46,7 +46,7 @@ class RemoteServer:
         command += ["--artifacts-destination", f"{self.folder}/files"]
         env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         self.service = Service("MLflow", command, env, self.folder / "log", grace_s=0)
-        self.service.wait_until(lambda: answers(f"{self.url}/health"))
+        self.service.wait_until(lambda: is_healthy(f"{self.url}/health"))
 
     def kill(self, *_):
         self.service.__exit__()

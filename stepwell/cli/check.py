@@ -6,12 +6,12 @@ from argparse import Namespace
 from os.path import commonpath, relpath
 from typing import Any
 
-from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.capture import capture_output
 from stepwell.cli.text import one_line, printable, table
 from stepwell.configs.loader import load_recipe
 
 _SHOWN = 5000
-"""Characters, at each end of a long prompt."""
+"""How many characters are shown at each end of a long prompt."""
 
 
 def check(args: Namespace) -> None:
@@ -21,7 +21,7 @@ def check(args: Namespace) -> None:
     from stepwell.records.plan import last_by_epochs
     from stepwell.tasks.callbacks import Callback
 
-    with library_noise_captured(), stage_inputs(recipe, Callback()) as staged:
+    with capture_output(), stage_inputs(recipe, Callback()) as staged:
         found = staged.preflight(try_rewards="full")
     data, model = staged.inputs.data, staged.inputs.model
     counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}

@@ -1,4 +1,4 @@
-"""`convert`."""
+"""`convert`: writes a stepwell recipe for a NeMo RL one, with a report of what has no equivalent."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ _HEADINGS = {True: "No equivalent, and training changes", False: "No equivalent,
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quoted, since our loader reads more words as numbers than PyYAML does, and with `${` kept literal."""
+        """Keeps `${` literal, and quotes what starts like a number: our loader reads more as numbers than PyYAML."""
         escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
         return self.represent_scalar("tag:yaml.org,2002:str", escaped, '"' if re.match(r"[\d+.-]", text) else None)
 

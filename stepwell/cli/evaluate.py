@@ -1,4 +1,4 @@
-"""`eval`."""
+"""`eval`: measures a model's accuracy and pass@k on a recipe's validation rows."""
 
 from argparse import Namespace
 from pathlib import Path

@@ -1,10 +1,10 @@
-"""`export`."""
+"""`export`: writes the model, or its LoRA adapter, as it was after a step."""
 
 import pkgutil
 from argparse import Namespace
 from pathlib import Path
 
-from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.capture import capture_output
 from stepwell.cli.progress import TerminalView
 from stepwell.configs.paths import user_path
 from stepwell.errors import BadInput
@@ -15,11 +15,11 @@ from stepwell.records.journal import Journal
 
 
 def export(args: Namespace) -> None:
-    with library_noise_captured() as capture, TerminalView(capture) as view:
+    with capture_output() as capture, TerminalView(capture) as view:
         journal = open_for_reading(args.dir, view)
         folder = _checked_target(args, journal)
         view.stage(f"Rebuilding the weights after step {args.step}")
-        # This command drives nothing, and so is the one that may import torch.
+        # The driver may not import torch. This command is no driver, so it imports by name, past the contract.
         export_step = pkgutil.resolve_name("stepwell.workers.actors.rebuild:export_step")
         try:
             export_step(journal, args.step, folder, args.adapter, view.warn, args.dtype)

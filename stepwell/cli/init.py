@@ -1,4 +1,4 @@
-"""`init`."""
+"""`init`: writes a starter recipe, reward file and data."""
 
 import json
 import shlex

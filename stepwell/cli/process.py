@@ -1,4 +1,4 @@
-"""The command as a whole process, whose exit status says how the command went and nothing else."""
+"""The `stepwell` entry point. No crash in a library's teardown can change the command's exit status."""
 
 import atexit
 import os

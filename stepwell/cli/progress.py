@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from stepwell.cli.noise import Capture
+from stepwell.cli.capture import Capture
 from stepwell.cli.text import duration, printable
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
@@ -51,21 +51,21 @@ class TerminalView(Callback):
 
     def stage(self, text: str) -> None:
         self._bar.update(self._task, description=printable(text))
-        # On a terminal, start-up stays on screen; what happens between steps passes through the bar.
-        self._say(text, "dim", is_passing=bool(self._step_times) or text.startswith("Replaying"))
+        # On a terminal, start-up stays on screen; later stages show only in the bar.
+        self._print(text, "dim", is_transient=bool(self._step_times) or text.startswith("Replaying"))
 
     def note(self, text: str) -> None:
-        self._say(text)
+        self._print(text)
 
     def warn(self, text: str) -> None:
-        self._say(f"warning: {text}", "yellow", stream=self._capture.errors)
+        self._print(f"warning: {text}", "yellow", stream=self._capture.errors)
 
     def opened(self, journal: Journal, num_steps: int) -> None:
         self._capture.send_to(journal.logs / "driver.log")
         self.journal, self._num_steps = journal, num_steps
         self._step_times.clear()
         done = journal.commits.last_number()
-        self._say(f"Run folder: {journal.folder}" + (f" ({done} of {num_steps} steps done)" if done else ""))
+        self._print(f"Run folder: {journal.folder}" + (f" ({done} of {num_steps} steps done)" if done else ""))
         self._bar.update(self._task, total=num_steps, completed=done, progress=f"step {done}/{num_steps}")
 
     def committed(self, commit: Commit) -> None:
@@ -77,20 +77,20 @@ class TerminalView(Callback):
             left = duration(fmean(self._step_times) * (self._num_steps - commit.step))
             line += f"  {self._step_times[-1]:.1f} s/step  {left} left"
         self._bar.update(self._task, completed=commit.step, progress=line, description="")
-        self._say(line, is_passing=True)
+        self._print(line, is_transient=True)
 
     def validated(self, validation: Validation) -> None:
         self._bar.update(self._task, description="")
-        self._say(f"Accuracy at step {validation.step}: {accuracy(validation)}")
+        self._print(f"Accuracy at step {validation.step}: {accuracy(validation)}")
 
-    def _say(self, text: str, style: str = "", *, is_passing: bool = False, stream: TextIO | None = None) -> None:
+    def _print(self, text: str, style: str = "", *, is_transient: bool = False, stream: TextIO | None = None) -> None:
         line = printable(text)
         with suppress(OSError, ValueError):  # a closed pipe or a full disk must not end the run from here
             print(time.strftime("%H:%M:%S"), line, file=sys.stderr)  # the run's log
         with suppress(OSError, ValueError):
             if not self._is_live:
                 print(line, file=stream or self._output)
-            elif not is_passing:
+            elif not is_transient:
                 self._console.print(Text(line, style))
 
 

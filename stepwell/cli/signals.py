@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-_PATIENCE_S = 25
+_GRACE_PERIOD_S = 25
 
 
 @dataclass
@@ -21,18 +21,18 @@ class StopRequest:
 
 
 @contextmanager
-def stopping_on_signals(last_words: Callable[[], None]) -> Iterator[StopRequest]:
-    """The first signal raises `KeyboardInterrupt`. If winding down then hangs, the process just exits.
+def graceful_shutdown(on_timeout: Callable[[], None]) -> Iterator[StopRequest]:
+    """The first signal raises `KeyboardInterrupt`. If shutdown hangs, the process calls `on_timeout` and exits.
 
     That is safe: the journal survives a crash at any point, and services end with their owner.
     """
     request = StopRequest()
 
-    def give_up() -> None:
-        last_words()
+    def force_exit() -> None:
+        on_timeout()
         os._exit(request.exit_status)
 
-    watchdog = threading.Timer(_PATIENCE_S, give_up)
+    watchdog = threading.Timer(_GRACE_PERIOD_S, force_exit)
     watchdog.daemon = True
 
     def on_signal(number: int, _: object) -> None:

@@ -1,4 +1,4 @@
-"""`sweep`."""
+"""`sweep`: trains every combination of the given values, and ranks the runs."""
 
 from argparse import Namespace
 
@@ -22,12 +22,12 @@ from stepwell.tasks.callbacks import Callback
 def sweep(args: Namespace) -> None:
     recipes = {" ".join(varied): load_recipe(args.recipe, overrides) for overrides, varied in expand(args.overrides)}
     name = next(iter(recipes.values())).name
-    # The same command names the same folder, and so goes on.
+    # The same command names the same folder, and so resumes the sweep.
     digest = xxhash.xxh3_64_hexdigest(str([stable_settings(recipe) for recipe in recipes.values()]).encode())
     folder = user_path(args.run_dir or runs_folder() / f"{name}-sweep-{digest[:6]}").resolve()
     if Journal(folder).header_file.exists():
         raise BadInput(f"{folder} holds a single run. Choose another --run-dir for a sweep.")
-    with watching(how_to_go_on=lambda _: "The same command goes on with the sweep.") as view:
+    with watching(resume_hint=lambda _: "The same command goes on with the sweep.") as view:
         view.stage("Checking the inputs")
         for recipe in {repr((r.policy.model_name, r.data, r.env)): r for r in recipes.values()}.values():
             with stage_inputs(recipe, Callback()):

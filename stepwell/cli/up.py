@@ -1,12 +1,12 @@
-"""`up`."""
+"""`up`: runs the Prefect and MLflow servers and the runner until Ctrl-C."""
 
 from argparse import Namespace
 from contextlib import suppress
 
 import stepwell.flows.services.up as services
-from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.capture import capture_output
 from stepwell.cli.progress import TerminalView
-from stepwell.cli.signals import stopping_on_signals
+from stepwell.cli.signals import graceful_shutdown
 from stepwell.configs.loader import load_recipe
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import is_masked
@@ -17,7 +17,7 @@ from stepwell.flows.services.guard import LOOPBACK
 def up(args: Namespace) -> None:
     recipes = [load_recipe(name) for name in args.recipes or ["quickstart"]]
     addresses = services.Addresses(args.host, args.prefect_port or PREFECT_PORT, args.mlflow_port or MLFLOW_PORT)
-    with library_noise_captured() as capture, suppress(KeyboardInterrupt), stopping_on_signals(lambda: None):
+    with capture_output() as capture, suppress(KeyboardInterrupt), graceful_shutdown(lambda: None):
         view = TerminalView(capture, plain=True)
 
         def ready(prefect: str, mlflow: str) -> None:

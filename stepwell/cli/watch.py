@@ -1,4 +1,4 @@
-"""Drives a run in front of the user, and says how it ended."""
+"""Runs training in the foreground, with progress on the terminal, and prints how it ended."""
 
 import time
 import traceback
@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stepwell.cli.noise import library_noise_captured
+from stepwell.cli.capture import capture_output
 from stepwell.cli.progress import TerminalView, accuracy
-from stepwell.cli.signals import stopping_on_signals
+from stepwell.cli.signals import graceful_shutdown
 from stepwell.cli.text import duration, one_line
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
@@ -25,13 +25,13 @@ def run_and_watch(
     recipe: Recipe, run_dir: str | Path | None, fork: ForkPoint | None = None, *, resuming: bool = False
 ) -> None:
     began = time.monotonic()
-    with watching(_how_to_go_on) as view:
+    with watching(_resume_hint) as view:
         result = launch(_train_flow, recipe, run_dir, view, fork, resuming=resuming)
     journal = Journal(result.run_dir)
     if result.model_dir:
         print(_summary(journal, time.monotonic() - began))
     else:
-        print(f"Stopped at the time limit, with a checkpoint. {_how_to_go_on(journal)}")
+        print(f"Stopped at the time limit, with a checkpoint. {_resume_hint(journal)}")
 
 
 def _train_flow() -> Any:
@@ -41,23 +41,23 @@ def _train_flow() -> Any:
 
 
 def open_stored_run(folder: str) -> Journal:
-    with library_noise_captured() as capture:
+    with capture_output() as capture:
         return open_for_reading(folder, TerminalView(capture, plain=True))
 
 
 @contextmanager
 def watching(
-    how_to_go_on: Callable[[Journal | None], str] = lambda _: "", *, on_stderr: bool = False
+    resume_hint: Callable[[Journal | None], str] = lambda _: "", *, on_stderr: bool = False
 ) -> Iterator[TerminalView]:
     """Shows progress and nothing else. A signal or a failure ends with what the user can do next."""
-    with library_noise_captured() as capture:
+    with capture_output() as capture:
         view = TerminalView(capture, on_stderr=on_stderr)
 
-        def say_stopped() -> None:
+        def print_stopped() -> None:
             with suppress(OSError):
-                print(f"Stopped. {how_to_go_on(view.journal)}".strip(), file=capture.errors)
+                print(f"Stopped. {resume_hint(view.journal)}".strip(), file=capture.errors)
 
-        with stopping_on_signals(say_stopped) as request:
+        with graceful_shutdown(print_stopped) as request:
             try:
                 with view:
                     yield view
@@ -67,11 +67,11 @@ def watching(
                 if isinstance(error, OSError) and error.filename and view.journal is None:
                     raise
                 if request.is_made or not isinstance(error, Exception):
-                    say_stopped()
+                    print_stopped()
                     raise SystemExit(request.exit_status) from None
-                if isinstance(error, BeyondRepair | NoSignal):  # each has its own way to go on
+                if isinstance(error, BeyondRepair | NoSignal):  # their messages give their own remedies
                     raise
-                raise RunFailed(f"{_explain(error, view.journal)}\n{how_to_go_on(view.journal)}".strip()) from None
+                raise RunFailed(f"{_explain(error, view.journal)}\n{resume_hint(view.journal)}".strip()) from None
 
 
 def _explain(error: Exception, journal: Journal | None) -> str:
@@ -82,7 +82,7 @@ def _explain(error: Exception, journal: Journal | None) -> str:
     return f"{type(error).__name__}: {error}\nThe traceback is in {journal.logs / 'driver.log'}."
 
 
-def _how_to_go_on(journal: Journal | None) -> str:
+def _resume_hint(journal: Journal | None) -> str:
     if journal is None:
         return ""
     step = journal.commits.last_number()

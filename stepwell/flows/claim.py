@@ -25,7 +25,7 @@ from stepwell.records.moved import refuse_moved_files
 from stepwell.records.no_signal import had_no_signal
 from stepwell.records.plan import last_step
 from stepwell.records.repair import add_missing_copies, repair, repair_if_idle, set_aside_damaged_export
-from stepwell.records.retention import check_can_go_on
+from stepwell.records.retention import check_resumable
 from stepwell.records.schema import Header
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.actors.user_code import extension_code
@@ -34,7 +34,7 @@ from stepwell.workers.models.files import loadable_files
 
 @dataclass(frozen=True)
 class Claim:
-    """The folder is locked. Apart from repairs, it is untouched until `begin`."""
+    """A locked run folder and its checked inputs. Apart from repairs, the folder is untouched until `begin`."""
 
     staged: Staged
     journal: Journal
@@ -76,7 +76,7 @@ class Claim:
         journal.starts.append(new_start(recipe, inputs))
 
     def _create(self) -> None:
-        """`claim_folder` has made sure that whatever is there is an abandoned start."""
+        """Starts an empty journal. `claim_folder` has made sure that what it deletes is from an abandoned start."""
         journal, inputs = self.journal, self.staged.inputs
         for name in ("batches", "checkpoints", journal.starting_model.name, "journal"):
             files.remove(journal.folder / name)
@@ -94,52 +94,53 @@ def claim_folder(
     *,
     resuming: bool = False,
 ) -> Iterator[Claim]:
-    """Without `run_dir`: an unfinished run of this recipe under ./runs, or else a new folder there.
+    """Locks `run_dir`. The default is an unfinished run of this recipe under ./runs, or else a new folder there.
 
-    A run that is `resuming` takes its own copy of the data. Otherwise the sources are read, and compared with that.
+    A run that is `resuming` uses its stored copy of the data. Otherwise the sources are read, and compared with that.
     """
     with ExitStack() as stack:
         journal = stack.enter_context(_locked(Path(run_dir), fork, callback)) if run_dir else None
         earlier = journal if journal and journal.starts.numbers() else fork.journal if fork else None
-        takes_own_data = False
+        use_stored_data = False
         if earlier:
             command = f"fork {earlier.quoted} --step {fork.step}" if fork else f"resume {earlier.quoted}"
             stored = recipe_of(last_start(earlier))
             refuse_moved_files(recipe, stored, earlier, f"stepwell {command}")
-            takes_own_data = stored.public()["data"] == recipe.public()["data"] and (resuming or _is_data_gone(recipe))
-            if takes_own_data and not resuming:
+            use_stored_data = stored.public()["data"] == recipe.public()["data"] and (resuming or _is_data_gone(recipe))
+            if use_stored_data and not resuming:
                 callback.warn(f"the data's files are gone, so the copy in {earlier.data} is used.")
-        staged = stack.enter_context(stage_inputs(recipe, callback, earlier, takes_own_data=takes_own_data))
+        staged = stack.enter_context(stage_inputs(recipe, callback, earlier, use_stored_data=use_stored_data))
         if fork:
             fork.check_fits(recipe, staged.inputs)
         journal = journal or stack.enter_context(_locked(_default_folder(staged, fork, callback), fork, callback))
-        if reason := _why_another_run(journal, staged, fork):
+        if reason := _mismatch(journal, staged, fork):
             raise BadInput(reason)
         if origin := journal if journal.starts.numbers() else earlier:
             staged = replace(staged, inputs=staged.inputs.model_copy(update={"date": start_date(origin)}))
         claim = Claim(staged, journal, fork)
         if journal.starts.numbers():
             if not claim.is_complete() or damaged_export(journal):
-                check_can_go_on(journal)
+                check_resumable(journal)
             set_aside_damaged_export(journal, callback.warn)
         yield claim
 
 
 def open_for_reading(folder: str | Path, callback: Callback) -> Journal:
-    """For a command that starts from a stored run."""
+    """Opens a stored run, and repairs it first unless it is live."""
     journal = Journal.existing(folder)
     repair_if_idle(journal, find_model, callback.warn)
     return journal
 
 
 def _is_data_gone(recipe: Recipe) -> bool:
-    """Only if all its files are. One that is still there may have changed, and must be read."""
+    """Whether all the data's local files are gone. One that is still there may have changed, and must be read."""
     sources = (source for each in recipe.data.datasets for source in (each.train, each.validation))
     paths = [source for source in sources if source and source.startswith("/")]
     return bool(paths) and not any(split_selection(path)[0].exists() or glob(path) for path in paths)  # noqa: PTH207
 
 
-def _why_another_run(journal: Journal, staged: Staged, fork: ForkPoint | None) -> str | None:
+def _mismatch(journal: Journal, staged: Staged, fork: ForkPoint | None) -> str | None:
+    """Why this recipe can't resume the folder's run, as a message for the user. None if it can."""
     if not (start := journal.starts.last()):
         return None
     if fork and not fork.is_parent_of(journal):
@@ -168,11 +169,11 @@ def _default_folder(staged: Staged, fork: ForkPoint | None, callback: Callback) 
                 continue
             repair_if_idle(journal, find_model, callback.warn)
             last_start(journal)
-            if bool(journal.header().parent) == bool(fork) and not _why_another_run(journal, staged, fork):
+            if bool(journal.header().parent) == bool(fork) and not _mismatch(journal, staged, fork):
                 return journal.folder
         except RunFailed as error:
             callback.warn(f"{journal.folder} is passed over: {error}")
-        except BadInput:  # of a newer release, or one that never began
+        except BadInput:  # a newer release's run, or one that never began
             continue
     candidates = (runs / f"{name}-{number}" for number in itertools.count(max(numbers, default=0) + 1))
     return next(folder for folder in candidates if not folder.exists())
@@ -199,7 +200,7 @@ def _locked(folder: Path, fork: ForkPoint | None, callback: Callback) -> Iterato
         try:
             repair(journal, find_model, callback.warn)
             if journal.has_work() and not (fork and fork.was_being_copied_to(journal)):
-                last_start(journal)  # without one the folder would be taken for an abandoned start, and emptied
+                last_start(journal)  # raises without a start: the folder would count as abandoned, and be emptied
             yield journal
         finally:
             if not journal.is_a_run():  # refused before it began: leave nothing behind

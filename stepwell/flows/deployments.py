@@ -75,7 +75,7 @@ def terminal_deployment(flow: Flow[..., Any]) -> Deployment:
 
 
 def recipe_deployment(flow: Flow[..., Any], recipe: Recipe, owner: str) -> Deployment:
-    """The run form opens with the recipe's settings."""
+    """A deployment whose run form opens with the recipe's settings."""
     sources = ", ".join(f"`{each.train}`" for each in recipe.data.datasets)
     registration = Registration(
         description=redact(f"Trains `{recipe.policy.model_name}` on {sources}."),
@@ -136,7 +136,7 @@ def register(deployment: Deployment) -> UUID:
 
 
 def pause_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> None:
-    """Notes that it was not the user who paused it, so that `register` resumes it. Drops the runs that are overdue."""
+    """Pauses a deployment and drops its overdue runs. It records that `up` paused it, so that `register` resumes it."""
     schema = stored.parameter_openapi_schema or {}
     is_users_own = _RECORD not in schema and form.settings_in(schema)  # duplicated in the UI, or made by a program
     if stored.paused or not stored.schedules or is_users_own:
@@ -149,7 +149,10 @@ def pause_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> No
 
 
 def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) -> Registration:
-    """stepwell 0.1.0 kept no record. It wrote the whole recipe at each start of `up`, and paused it at each end."""
+    """The stored record, or a reconstruction for a deployment of stepwell 0.1.0, which kept none.
+
+    That release wrote the whole recipe at each start of `up`, and paused the deployment at each end.
+    """
     if registration := Registration.stored_in(stored):
         return registration
     if stored.name == TERMINAL:
@@ -167,7 +170,7 @@ def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) ->
 
 
 def _config_before_edits(client: SyncPrefectClient, stored: DeploymentResponse) -> dict[str, Any]:
-    """Undoes the edits since `up` last created or resumed it. Empty if the server no longer has those events."""
+    """The deployment's `config` as `up` last wrote it, from Prefect's events. Empty if those have expired."""
     names = ["prefect.deployment.created", "prefect.deployment.updated"]
     wanted = EventFilter(event={"name": names}, resource={"id": [f"prefect.deployment.{stored.id}"]}, order="DESC")
     parameters = stored.parameters

@@ -63,7 +63,7 @@ class Servers:
 
 
 def last_servers() -> Servers:
-    """Those of the latest `stepwell up`, which may have ended. A damaged record counts as none."""
+    """The servers of the latest `stepwell up`, which may have ended. A damaged record counts as none."""
     with suppress(OSError, ValueError, TypeError):
         servers = Servers(**json.loads((home("up") / "servers.json").read_bytes()))
         if all(isinstance(each, str | None) for each in (servers.prefect, servers.mlflow, servers.auth)):
@@ -79,7 +79,7 @@ def running_servers() -> Servers:
 
 
 @contextmanager
-def being_up() -> Iterator[None]:
+def holding_up_lock() -> Iterator[None]:
     """Admits one `stepwell up` per home, on whichever host."""
     with ExitStack() as stack:
         try:
@@ -90,16 +90,16 @@ def being_up() -> Iterator[None]:
             place += "" if other.are_on_this_host else f" on {other.host}"
             raise BadInput(f"`stepwell up` is already running{place}. Stop it, or set another STEPWELL_HOME.") from None
         before = last_servers()
-        announce(Servers())
+        write_servers(Servers())
         try:
             yield
         finally:
             # The address stays, so that Prefect settings which name it are still known to mean ours.
-            announce(Servers(prefect=last_servers().prefect or before.prefect))
+            write_servers(Servers(prefect=last_servers().prefect or before.prefect))
 
 
-def announce(servers: Servers) -> None:
-    """Records this host's `servers`, unless the record is whole and says so already."""
+def write_servers(servers: Servers) -> None:
+    """Records this host's `servers`, unless the record is intact and says so already."""
     if last_servers() != (servers := replace(servers, host=socket.gethostname())):
         home("up").chmod(0o700)  # the file may hold a password
         files.replace(home("up") / "servers.json", json.dumps(asdict(servers)).encode())

@@ -40,7 +40,7 @@ class Staged:
     def preflight(
         self, *, try_rewards: Literal["quick", "full"] | None = None, has_begun: bool = False
     ) -> dict[str, Any]:
-        """The checks that need the tokenizer or the user's code, in a process of their own."""
+        """Runs the checks that need the tokenizer or the user's code, in a process of their own."""
         request = {
             "recipe": self.recipe.model_dump(mode="json"),
             "inputs": self.inputs.model_dump(mode="json"),
@@ -88,9 +88,9 @@ def find_model(recipe: Recipe, pinned: ModelInfo | None = None) -> ModelInfo:
 
 @contextmanager
 def stage_inputs(
-    recipe: Recipe, callback: Callback, earlier: Journal | None = None, *, takes_own_data: bool = False
+    recipe: Recipe, callback: Callback, earlier: Journal | None = None, *, use_stored_data: bool = False
 ) -> Iterator[Staged]:
-    """The quick checks, the cheapest first. The model's name means what it meant to the `earlier` run."""
+    """Finds the code, data and model, the cheapest first. With an `earlier` run, the model is pinned to that run's."""
     for reward in (reward for env in recipe.envs.values() for reward in env.rewards):
         locate_reward(reward.function)
     if recipe.policy.worker_extension_cls:
@@ -100,7 +100,7 @@ def stage_inputs(
     with scratch_folder("stepwell-data-") as folder:
         callback.stage("Reading the data")
         try:
-            kept = _take_own_data(recipe, earlier, folder, callback) if earlier and takes_own_data else None
+            kept = _link_stored_data(recipe, earlier, folder, callback) if earlier and use_stored_data else None
             data = kept or copy_datasets(recipe.data, folder)
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
@@ -124,17 +124,17 @@ def _find_model_again(recipe: Recipe, earlier: Journal, callback: Callback) -> M
         return copy
 
 
-def _take_own_data(
+def _link_stored_data(
     recipe: Recipe, earlier: Journal, folder: Path, callback: Callback
 ) -> dict[Split, DatasetInfo] | None:
-    """None if it is damaged."""
-    pinned, own_data = last_start(earlier).inputs, earlier.data
+    """Links the `earlier` run's copy of the data into `folder`. Returns None if that copy is damaged."""
+    pinned, stored_data = last_start(earlier).inputs, earlier.data
     found = {}
     with suppress(OSError, ValueError):
-        found = describe_copies(recipe.data, own_data)
+        found = describe_copies(recipe.data, stored_data)
     if any(split not in found or found[split].digest != info.digest for split, info in pinned.data.items()):
-        callback.warn(f"the run's copy of the data in {own_data} is damaged, and is rebuilt from its source.")
+        callback.warn(f"the run's copy of the data in {stored_data} is damaged, and is rebuilt from its source.")
         return None
     for split in pinned.data:
-        link_or_copy(own_data / f"{split}.jsonl", folder / f"{split}.jsonl")
+        link_or_copy(stored_data / f"{split}.jsonl", folder / f"{split}.jsonl")
     return pinned.data

@@ -28,14 +28,14 @@ _is_alive = partial(lock.is_held, shared=True)
 
 @contextmanager
 def holding_liveness_lock(flow_run_id: UUID) -> Iterator[None]:
-    """The file stays afterwards, until the server is seen to know how the run ended."""
+    """Marks the flow run as alive. The file stays afterwards, until the server has the run's final state."""
     # Shared, because Retry can start a process while the one before is still leaving.
     with lock.holding(home("live") / str(flow_run_id), shared=True):
         yield
 
 
 def hold_liveness_lock(flow_run_id: UUID) -> None:
-    """For a process that was started for this run. Prefect reports the run's end only after our code has returned."""
+    """Holds the lock until this process exits, because Prefect reports the run's end only after our code returns."""
     _UNTIL_EXIT.enter_context(holding_liveness_lock(flow_run_id))
 
 
@@ -48,7 +48,7 @@ def mark_crashed_runs() -> None:
 
 
 def _report_end(client: Any, file: Path) -> bool:
-    """Returns whether the file has served its purpose."""
+    """Gives a dead driver's flow run its final state. Returns whether its file may be deleted."""
     flow_run_id = UUID(file.name)
     try:
         state = client.read_flow_run(flow_run_id).state
@@ -67,7 +67,7 @@ def _report_end(client: Any, file: Path) -> bool:
 
 
 def _end_what_was_running(client: Any, flow_run_id: UUID) -> None:
-    """Or their bars would grow for ever, and crowd the rest of the run out of its graph."""
+    """Marks running tasks and subflows Crashed, or their bars would grow for ever and crowd the run's graph."""
     own, running = {"any_": [flow_run_id]}, {"type": {"any_": ["RUNNING"]}, "name": None}
     for task_run in client.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=own, state=running)):
         client.set_task_run_state(task_run.id, Crashed(), force=True)

@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 
 
 def recipe_of_call(config: Recipe | Settings, overrides: str | None) -> Recipe:
-    """With nothing to fill in from but the defaults."""
+    """The recipe of a call with no deployment. What `config` leaves out takes its default."""
     lines = [line.strip() for line in (overrides or "").splitlines() if line.strip()]
     if isinstance(config, Recipe) and not lines:
         return anchor_paths(config)
@@ -47,7 +47,7 @@ def recipe_of_flow_run(config: Recipe | Settings, overrides: str | None) -> Reci
     if registration := Registration.stored_in(deployment):
         _check_schedule(recipe, registration)
     if of_recipe:
-        _say_what_differs(recipe, of_recipe)
+        _log_differences(recipe, of_recipe)
     return recipe
 
 
@@ -64,7 +64,7 @@ def _hydrated(parameters: dict[str, Any], variables: dict[str, Any]) -> dict[str
 
 
 def _filled(settings: Settings, base: Settings) -> Settings:
-    """A whole recipe is taken as it is, so that it gets none of the other's `extra`."""
+    """Fills `settings` in from `base`. A complete recipe is taken as it is, so that it gets no `extra` from `base`."""
     merged: Settings = merge(base, settings)
     return settings if form.is_whole(settings, base) else merged
 
@@ -78,7 +78,7 @@ def _check_schedule(recipe: Recipe, registration: Registration) -> None:
     get_run_logger().warning(f"The `schedule` of the recipe {recipe.name} starts no further runs. {remedy}")
 
 
-def _say_what_differs(recipe: Recipe, of_recipe: Settings) -> None:
+def _log_differences(recipe: Recipe, of_recipe: Settings) -> None:
     theirs, ours = flatten(of_recipe), flatten(form.as_shown(recipe.public()))
     if changes := [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]:
         get_run_logger().info("Settings that differ from the recipe: %s", ", ".join(changes))

@@ -36,7 +36,7 @@ def using(api: PrefectApi) -> Iterator[None]:
 
 
 def environment_for(api: PrefectApi) -> dict[str, str]:
-    """For a child process that uses `api`. Only for the user's own server does it read the user's profile."""
+    """The environment of a child process that uses `api`. It reads the user's profile only for the user's server."""
     env = {**os.environ} | _settings_for(api)
     if api.is_ours:
         env |= {"PREFECT_PROFILES_PATH": str(home() / "no-profiles.toml"), "PREFECT_PROFILE": None}
@@ -44,7 +44,7 @@ def environment_for(api: PrefectApi) -> dict[str, str]:
 
 
 def _settings_for(api: PrefectApi) -> dict[str, Any]:
-    """A server of ours is spared whatever the user has set for another. An empty value overrides any file's."""
+    """The settings that point Prefect at `api`. For our server, empty values override the user's credentials."""
     if not api.is_ours:
         return {"PREFECT_API_URL": api.url}
     # Prefect merges the headers of all its sources, so they can only be overwritten, and they win over its own.
@@ -72,7 +72,7 @@ def _bypass_proxies(host: str) -> None:
 
 @contextmanager
 def impatient(retries: int = 0) -> Iterator[None]:
-    """By default a call to a dead server blocks for over a minute. A busy one needs some `retries`."""
+    """Shortens timeouts: by default a dead server blocks a call for over a minute. A busy one needs `retries`."""
     updates: dict[Any, Any] = {
         settings.PREFECT_CLIENT_MAX_RETRIES: retries,
         settings.PREFECT_API_REQUEST_TIMEOUT: 8,
@@ -90,7 +90,7 @@ def server_answers() -> bool:
 
 
 def in_subflow(flow_name: str, run_name: str, work: Callable[[], T]) -> T:
-    """Unlike a task, a subflow needs the server, to begin and to end. Without it the work is done all the same."""
+    """Runs `work` as a subflow, or directly if the server is down: unlike a task, a subflow can't begin without it."""
     outcome: Future[T] = Future()
 
     def drive() -> None:
@@ -107,7 +107,7 @@ def in_subflow(flow_name: str, run_name: str, work: Callable[[], T]) -> T:
 
 
 def deliver_reports(last_task_run: UUID | None) -> None:
-    """Task runs and logs are sent in the background. A private server must have them before it ends."""
+    """Flushes the task runs and logs that Prefect sends in the background, before a private server ends."""
     is_up = server_answers()
     _drain_events(timeout_s=10 if is_up else 0)
     if not is_up:

@@ -26,20 +26,20 @@ def is_retry() -> bool:
 
 
 def has_trained_before() -> bool:
-    """False also for a Retry of a run that was skipped, cancelled or refused before it had a folder."""
+    """Whether this is a Retry of a run that had a folder. One that was skipped, cancelled or refused may have none."""
     return is_retry() and _has_trained(this_flow_run().id)
 
 
 def folder_of_flow_run(name: str) -> Path | None:
-    """A new one for each flow run of a deployment, and the same again on Retry, wherever the runner then is."""
+    """A deployed flow run's folder: new at first, and the same on Retry, whatever the runner's directory is by then."""
     run = this_flow_run()
     if not run.deployment_id:
         return None
-    note = home("folders") / str(run.id)
-    if not note.exists():
+    record = home("folders") / str(run.id)
+    if not record.exists():
         folder = runs_folder().absolute() / f"{name}-{run.expected_start_time:%Y%m%d}-{run.id.hex[-6:]}"
-        files.replace(note, bytes(folder))
-    return Path(note.read_text())
+        files.replace(record, bytes(folder))
+    return Path(record.read_text())
 
 
 def refuse_lost_run(folder: Path) -> None:
@@ -66,12 +66,12 @@ def refuse_lost_sweep(folder: Path, run_dirs: list[Path]) -> None:
 
 
 def _is_gone(folder: Path) -> bool:
-    """A folder that is there but damaged is for `claim_folder` to explain."""
+    """Whether nothing of the run is left. A folder that is only damaged is for `claim_folder` to explain."""
     return not any((user_path(folder) / name).exists() for name in ("run.json", "journal"))
 
 
 def _has_trained(flow_run_id: UUID) -> bool:
-    """Asked of Prefect, because Retry may start on another machine. A run reports its progress once it has a folder."""
+    """Asks Prefect, because Retry may start on another machine. A run reports its progress once it has a folder."""
     own = {"any_": [flow_run_id]}
     with get_client(sync_client=True) as client:
         return bool(

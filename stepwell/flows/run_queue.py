@@ -1,4 +1,4 @@
-"""Runs that nobody is watching take turns on this machine. One from a terminal never waits, but is waited for."""
+"""Deployed runs train one at a time on a machine. A run from a terminal never waits, but deployed runs wait for it."""
 
 import time
 from collections.abc import Iterator

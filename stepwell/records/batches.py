@@ -42,7 +42,7 @@ class Batches:
         return self.folder / f"{step:06d}-{digest}.bin"
 
     def write(self, step: int, batch: Batch) -> str:
-        """Returns the digest."""
+        """Writes the batch's file, and returns its digest."""
         index = {"format": FORMAT, **vars(batch), "groups": [list(group) for group in batch.groups]}
         values = [encode([index]), *(encode(rows) for group in batch.groups for rows in group.values())]
         data = encode([np.frombuffer(value, np.uint8) for value in values])

@@ -50,7 +50,7 @@ class Checkpoints:
                 (folder / MANIFEST).write_bytes(encode_record(manifest))
 
     def verify(self, step: int) -> Manifest:
-        """Reads every byte."""
+        """Checks every file against the manifest. The ranks share the reading."""
         return self._ranks.agree(lambda: self._verify_own_share(step))
 
     def _verify_own_share(self, step: int) -> Manifest:
@@ -79,8 +79,8 @@ def steps_named(names: Iterable[str]) -> list[int]:
     return sorted(int(name[5:]) for name in names if name.startswith("step-") and name[5:].isdecimal())
 
 
-def worth_keeping(steps: list[int], journal: Journal, settings: CheckpointingConfig) -> set[int]:
-    """Of checkpoints' `steps`, in order: the best, and the two newest."""
+def steps_to_keep(steps: list[int], journal: Journal, settings: CheckpointingConfig) -> set[int]:
+    """The best and the two newest of the checkpoints at `steps`, which must be sorted."""
     sign = 1 if settings.higher_is_better else -1
 
     def rank(step: int) -> tuple[bool, float, int]:
@@ -94,7 +94,7 @@ def prune(journal: Journal, settings: CheckpointingConfig) -> None:
     """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
     checkpoints = Checkpoints(journal.folder)
     steps = checkpoints.steps()
-    for step in set(steps) - worth_keeping(steps, journal, settings):
+    for step in set(steps) - steps_to_keep(steps, journal, settings):
         files.remove(checkpoints.folder(step))
     if settings.keep_last_batches is not None and len(steps) >= 2:
         unwanted = journal.commits.last_number() - settings.keep_last_batches

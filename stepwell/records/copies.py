@@ -12,7 +12,7 @@ from stepwell.errors import RunFailed
 from stepwell.records import files
 
 WITHDRAWN = b"withdrawn\n"
-"""In place of a record's bytes: a repair has taken the record back, so its earlier copies no longer count."""
+"""Stands in place of a record's bytes when a repair has taken the record back. Earlier copies then don't count."""
 
 
 class Copies:

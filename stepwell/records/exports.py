@@ -1,4 +1,4 @@
-"""Whether a finished run's exported model is still whole."""
+"""Whether a finished run's exported model is still intact."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ def exported_sizes(journal: Journal) -> dict[str, int]:
 
 
 def damaged_export(journal: Journal, *, with_adapter: bool = True) -> Path | None:
-    """A file that is missing or cut short. One that the user has edited is neither, nor is an adapter taken away."""
+    """The first exported file that is missing or truncated. A user's edit doesn't count, nor a removed adapter."""
     sizes, end = exported_sizes(journal), journal.ending()
     written = end.exported if end else {}
     for name in written or ["model/config.json", *sizes]:  # the first release recorded no sizes
@@ -33,7 +33,7 @@ def damaged_export(journal: Journal, *, with_adapter: bool = True) -> Path | Non
 
 
 def _is_edited(file: Path, written_size: int, journal: Journal) -> bool:
-    """As opposed to cut short. That can be told of a file that was exported as the starting model has it."""
+    """Whether a shorter file was edited, and not truncated. Known only for files copied from the starting model."""
     original = journal.starting_model.joinpath(*file.relative_to(journal.folder).parts[1:])
     is_comparable = original.is_file() and original.stat().st_size == written_size
     return is_comparable and not original.read_bytes().startswith(file.read_bytes())

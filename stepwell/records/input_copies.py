@@ -23,14 +23,14 @@ def keep_starting_model(journal: Journal, source: Path, names: Sequence[Path]) -
 
 
 def keep_code(journal: Journal, code: Mapping[str, bytes]) -> None:
-    """`code` is by absolute path."""
+    """Stores `code`, which maps each file's absolute path to its content."""
     if code and code != kept_code(journal):
         texts = {path: raw.decode(errors="surrogateescape") for path, raw in code.items()}
         files.replace(journal.code_file, json.dumps(texts).encode())
 
 
 def kept_code(journal: Journal) -> dict[str, bytes]:
-    """Empty if the copy is damaged. The next driver writes it again."""
+    """What `keep_code` stored. Empty if the copy is damaged, until the next driver writes it again."""
     with suppress(FileNotFoundError, ValueError):
         texts = json.loads(journal.code_file.read_bytes())
         return {path: text.encode(errors="surrogateescape") for path, text in texts.items()}

@@ -50,8 +50,7 @@ def read_record(file: Path, kind: type[R]) -> R:
         raise DamagedRecord(f"the record {file} is damaged.", file) from None
 
 
-def is_whole(raw: bytes) -> bool:
-    """By its checksum alone."""
+def has_valid_checksum(raw: bytes) -> bool:
     head, body = _split(raw)
     return head.endswith(b'"checksum":"%s",' % _checksum(body).encode())
 
@@ -60,7 +59,7 @@ def _decode(raw: bytes, kind: type[R], file: Path) -> R:
     with suppress(ValueError, KeyError, TypeError):
         if (number := json.loads(raw)["format"]) > FORMAT:
             raise BadInput(f"{file} has format {number}, from a newer stepwell. Upgrade to open it.")
-    if not is_whole(raw):
+    if not has_valid_checksum(raw):
         raise ValueError("checksum")
     return kind.model_validate_json(_split(raw)[1])
 
@@ -100,7 +99,7 @@ class Series(Generic[R]):
         return self[number] if self.file(number).exists() else None
 
     def whole(self, number: int) -> R | None:
-        """For a reader that can do without it: a damaged record is read from its copy, or else left out."""
+        """Like `get`, but a damaged record is read from its copy, or else counts as absent."""
         try:
             return self.get(number)
         except DamagedRecord as error:
@@ -171,7 +170,7 @@ class Journal:
             self.header()
 
     def has_work(self) -> bool:
-        """Whether it holds anything that training made."""
+        """Whether the folder holds anything that training made."""
         folders = (self.folder / "batches", self.folder / "checkpoints", self.model)
         has_files = any(any(folder.glob("[!.]*")) for folder in folders)
         return has_files or any(series.numbers() for series in (self.seals, self.commits, self.validations))
@@ -199,23 +198,23 @@ class Journal:
             ) from None
 
     def read_copy(self, file: Path, kind: type[R]) -> R | None:
-        if raw := self.whole_copies().get(file.relative_to(self.folder).as_posix()):
+        if raw := self.intact_copies().get(file.relative_to(self.folder).as_posix()):
             return _decode(raw, kind, file)
         self.left_out.add(file)
         return None
 
-    def whole_copies(self) -> dict[str, bytes]:
-        """The last whole copy of each record that has not been withdrawn, by its path in the run folder."""
+    def intact_copies(self) -> dict[str, bytes]:
+        """The last intact copy of each record that has not been withdrawn, by its path in the run folder."""
         found: dict[str, bytes] = {}
         for name, raw in self.copies:
             if raw == WITHDRAWN:
                 found.pop(name, None)
-            elif _RECORD_NAME.fullmatch(name) and is_whole(raw):
+            elif _RECORD_NAME.fullmatch(name) and has_valid_checksum(raw):
                 found[name] = raw
         return found
 
     def record_files(self) -> dict[str, Path]:
-        """By their paths in the run folder."""
+        """Every record's file, by its path in the run folder."""
         found = (*self.folder.glob(self.header_file.name), *sorted(self.folder.glob("journal/*/*.json")))
         named = {file.relative_to(self.folder).as_posix(): file for file in found}
         return {name: file for name, file in named.items() if _RECORD_NAME.fullmatch(name)}

@@ -56,7 +56,7 @@ def holding(file: Path, *, shared: bool = False) -> Iterator[None]:
 
 
 def is_held(file: Path, *, shared: bool = False) -> bool:
-    """With `shared`, such holders count too, and so does another process that asks at the same instant."""
+    """Whether it is locked exclusively. With `shared`, a shared lock counts too, as does another process's probe."""
     with _table, suppress(FileNotFoundError):
         if ours := _held.get(_key(file.stat())):
             return shared or not ours.shared

@@ -10,7 +10,7 @@ from stepwell.records.journal import Journal
 
 
 def refuse_moved_files(recipe: Recipe, stored: Recipe, journal: Journal, command: str) -> None:
-    """Names them all at once, with the overrides that say where they seem to be now."""
+    """Raises one error that names every missing file, with overrides for where each seems to be now."""
     lines, overrides = [], []
     as_stored = set(_named_files(stored))
     for key, value in _named_files(recipe):

@@ -13,17 +13,17 @@ R = TypeVar("R")
 
 
 class Ranks:
-    """A team of one, unless a subclass says otherwise. Every member makes every call."""
+    """Collectives over a process group. This base class is a group of one. Every rank must make every call."""
 
     rank = 0
     size = 1
 
     def gather(self, value: T) -> list[T]:
-        """Every member's value, by rank."""
+        """An all-gather: every rank's value, in order."""
         return [value]
 
     def agree(self, work: Callable[[], T]) -> T:
-        """Each member does `work` by itself. If one of them meets an error of ours, all raise it, and stay in step."""
+        """Each rank does `work`. If one raises a `StepwellError`, all raise it, so that none hangs in a collective."""
         try:
             result, error = work(), None
         except StepwellError as raised:
@@ -33,7 +33,7 @@ class Ranks:
         return result
 
     def share(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """`work` on each item, with the members taking turns. All of them go through all the items."""
+        """Maps `work` over the items, round-robin by rank. Each rank iterates all items, and gets all results."""
         parts = self.gather([work(item) for i, item in enumerate(items) if i % self.size == self.rank])
         return [parts[i % self.size][i // self.size] for i in range(sum(map(len, parts)))]
 

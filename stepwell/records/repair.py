@@ -1,4 +1,4 @@
-"""Mends a run folder whose files were damaged or deleted from outside. It deletes nothing."""
+"""Repairs a run folder whose files were damaged or deleted from outside. It deletes nothing."""
 
 import itertools
 import uuid
@@ -21,7 +21,7 @@ from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.copies import WITHDRAWN
 from stepwell.records.exports import damaged_export
 from stepwell.records.identity import differences, new_start, recipe_of, start_date
-from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, is_whole
+from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, has_valid_checksum
 from stepwell.records.schema import Conditions, Header, Inputs, ModelInfo
 
 FindModel = Callable[[Recipe], ModelInfo]
@@ -34,21 +34,21 @@ class _Fix:
 
 
 def repair(journal: Journal, find_model: FindModel, warn: Callable[[str], None]) -> None:
-    """For the holder of the folder's lock."""
+    """Applies every fix, and warns of each. The caller holds the folder's lock."""
     for fix in _fixes(journal, find_model):
         fix.apply()
         warn(fix.report)
 
 
 def repair_if_idle(journal: Journal, find_model: FindModel, warn: Callable[[str], None]) -> None:
-    """For a command that only reads the run. It leaves alone one that is whole, live or not ours to write."""
+    """Repairs for a command that only reads the run. One that is intact, live or read-only is left alone."""
     if not lock.is_held(journal.folder / lock.LOCK) and next(_fixes(journal, find_model), None):
         with suppress(lock.Taken, OSError), lock.holding(journal.folder / lock.LOCK):
             repair(journal, find_model, warn)
 
 
 def set_aside_damaged_export(journal: Journal, warn: Callable[[str], None]) -> None:
-    """The run then counts as unfinished, and exports again."""
+    """Moves a damaged export to `damaged/`. The run then counts as unfinished, and exports again."""
     if (end := journal.ending()) and end.state == "completed" and (file := damaged_export(journal)):
         problem = _problem(file)
         for folder in (journal.model, journal.adapter):
@@ -58,15 +58,15 @@ def set_aside_damaged_export(journal: Journal, warn: Callable[[str], None]) -> N
 
 
 def add_missing_copies(journal: Journal) -> None:
-    """Of records from before a crash, or from a release that kept no copies."""
-    copied = journal.whole_copies()
+    """Copies the records that have no copy: those from just before a crash, or from a release that kept none."""
+    copied = journal.intact_copies()
     for name, file in journal.record_files().items():
-        if name not in copied and is_whole(raw := file.read_bytes()):
+        if name not in copied and has_valid_checksum(raw := file.read_bytes()):
             journal.copies.add(file, raw)
 
 
 def _fixes(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
-    """Each one assumes that those before it have been applied."""
+    """Each fix assumes that those before it have been applied."""
     journal.check_format()
     yield from _restore_from_copies(journal)
     for series in (journal.ends, journal.validations, journal.recoveries, journal.mlflow_links, journal.prefect_links):
@@ -78,12 +78,12 @@ def _fixes(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
         yield _Fix(report, partial(_forget_conditions, journal, file))
     yield from _rebuild_header(journal)
     yield from _rebuild_start(journal, find_model)
-    yield from _take_back_unfinished_steps(journal)
+    yield from _roll_back_unfinished_steps(journal)
 
 
 def _restore_from_copies(journal: Journal) -> Iterator[_Fix]:
-    for name, raw in journal.whole_copies().items():
-        if not (file := journal.folder / name).is_file() or not is_whole(file.read_bytes()):
+    for name, raw in journal.intact_copies().items():
+        if not (file := journal.folder / name).is_file() or not has_valid_checksum(file.read_bytes()):
             yield _Fix(f"{_problem(file)}, and has been rebuilt from its copy.", partial(files.replace, file, raw))
 
 
@@ -94,12 +94,12 @@ def _forget_conditions(journal: Journal, file: Path) -> None:
 
 
 def _rebuild_header(journal: Journal) -> Iterator[_Fix]:
-    """A fork's can't be, since nothing else says where it goes on in the data. Its first steps predate its start."""
+    """Rebuilds `run.json`, unless the run is a fork: nothing else says where a fork goes on in the data."""
     start, commit = journal.starts.whole(1), journal.commits.whole(1)
     with suppress(DamagedRecord):
         journal.header()
         return
-    if start and not (commit and commit.time < start.time):
+    if start and not (commit and commit.time < start.time):  # a fork's first commits predate its start
         header = Header(run_id=uuid.uuid4().hex, time=start.time)
         report = f"{_problem(journal.header_file)}, and has been rebuilt. The run has a new id."
         yield _Fix(report, partial(journal.write_header, header))
@@ -111,7 +111,7 @@ def _rebuild_header(journal: Journal) -> Iterator[_Fix]:
 
 
 def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
-    """`recipe.yaml` is written just before each start, with the same settings."""
+    """Rebuilds the last start from `recipe.yaml`, which is written just before it, or from an earlier start."""
     end, starts = journal.ends.last(), journal.starts
     number = max(starts.last_number(), end.start if end else 1)
     if starts.whole(number) or not (starts.numbers() or journal.has_work()):
@@ -139,8 +139,8 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
         yield _Fix(report, partial(write, recipe, data))
 
 
-def _take_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
-    """What nothing builds on yet can simply be done again."""
+def _roll_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
+    """Sets aside a damaged commit or batch that nothing builds on yet, so that it is made again."""
     commits, batches = journal.commits, Batches(journal.folder)
     last, saved = commits.last_number(), max(Checkpoints(journal.folder).steps(), default=0)
     if last > saved and not commits.whole(last):
@@ -157,7 +157,9 @@ def _take_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
 
 
 def _damaged(series: Series[Any]) -> list[Path]:
-    return [series.file(number) for number in series.numbers() if not is_whole(series.file(number).read_bytes())]
+    return [
+        series.file(number) for number in series.numbers() if not has_valid_checksum(series.file(number).read_bytes())
+    ]
 
 
 def _problem(file: Path) -> str:
@@ -165,7 +167,7 @@ def _problem(file: Path) -> str:
 
 
 def _withdraw(journal: Journal, file: Path) -> None:
-    """For a record that may be whole, and that its copy would therefore bring back."""
+    """Sets aside a record and cancels its copies, from which the next repair would otherwise restore it."""
     journal.copies.add(file, WITHDRAWN)
     _set_aside(journal, file)
 

@@ -23,7 +23,7 @@ def retained_steps(journal: Journal) -> list[int]:
     return retained
 
 
-def check_can_go_on(journal: Journal) -> None:
+def check_resumable(journal: Journal) -> None:
     """Refuses a run that has got further than its files can rebuild. Going on would overwrite what is left."""
     # In async mode, batch n + 2 can be on disk before commit n + 1.
     batches, checkpoints = Batches(journal.folder), Checkpoints(journal.folder).steps()
@@ -41,7 +41,7 @@ def check_can_go_on(journal: Journal) -> None:
 
 
 def beyond_repair(journal: Journal, file: Path, step: int) -> BeyondRepair:
-    """For a `file` that `step` can't be rebuilt without."""
+    """The error for a `file` that `step` can't be rebuilt without."""
     saved = max(each for each in retained_steps(journal) if each < step)
     remedy = "To go on from there" if saved else "Restore the file from a backup, or train again"
     return BeyondRepair(

@@ -48,11 +48,11 @@ class RunResult(BaseModel, frozen=True):
     step: int
     """The last committed step."""
     fingerprint: str | None
-    """Of the weights after that step."""
+    """The hash of the weights after the last committed step."""
     model_dir: Path | None
     """The final Hugging Face folder. None if the run stopped at its time limit."""
     metrics: dict[str, float]
-    """Of that step, validation included."""
+    """The metrics of the last committed step, its validation's included."""
 
 
 def result(journal: Journal) -> RunResult:
@@ -96,7 +96,7 @@ def status(journal: Journal) -> dict[str, Any]:
 
 def left_out(journal: Journal) -> list[Path]:
     """The records that a report has had to do without: damaged ones with no copy, and those that were deleted."""
-    expected = [journal.folder / name for name in journal.whole_copies()]
+    expected = [journal.folder / name for name in journal.intact_copies()]
     expected += map(journal.commits.file, Checkpoints(journal.folder).steps())
     return sorted(journal.left_out | {file for file in expected if not file.exists()})
 

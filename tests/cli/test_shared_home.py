@@ -12,7 +12,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from stepwell.flows.services.prefect_server import answers
+from stepwell.flows.services.prefect_server import is_healthy
 from stepwell.flows.services.up import mlflow_runs_page
 from stepwell.records import lock
 from stepwell.tasks.callbacks import Callback
@@ -139,7 +139,7 @@ def test_a_server_that_is_started_again_restores_its_ui_and_explains_a_damaged_d
         return whole
 
     page = cut_and_kill(up.folder / "home/prefect/ui/v1/index.html")
-    wait_until(lambda: answers(f"{up.prefect}/api/health"))
+    wait_until(lambda: is_healthy(f"{up.prefect}/api/health"))
     assert httpx.get(f"{up.prefect}/index.html").content == page
 
     cut_and_kill(up.folder / "home/prefect/prefect.db")

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from stepwell.flows.prefect_client import using
-from stepwell.flows.services.prefect_server import answers
+from stepwell.flows.services.prefect_server import is_healthy
 from stepwell.records import lock, views
 from stepwell.records.identity import recipe_of
 from tests.inprocess import train
@@ -112,7 +112,7 @@ def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
 
 
 def test_changes_in_the_ui_outlast_a_restart_and_a_cancelled_run_of_a_retired_recipe_is_retried(up, page):
-    wait_until(lambda: answers(f"{up.prefect}/api/health"))
+    wait_until(lambda: is_healthy(f"{up.prefect}/api/health"))
     yearly = up.deployment("yearly")["id"]
     page.goto(f"{up.prefect}/deployments/deployment/{yearly}")
     with page.expect_response("**/schedules/*"):
@@ -182,7 +182,7 @@ def test_a_terminal_run_is_retried_and_cancelled_from_the_ui_and_outlasts_an_out
 def test_a_run_whose_processes_are_all_killed_turns_crashed_and_cancel_frees_the_workers(up):
     (up.folder / "broken").unlink(missing_ok=True)
     up.write("hold")
-    wait_until(lambda: answers(f"{up.prefect}/api/health"))
+    wait_until(lambda: is_healthy(f"{up.prefect}/api/health"))
     flow_run = up.api(f"deployments/{up.api('deployments/name/train/recipe')['id']}/create_flow_run")["id"]
     journal = up.journal_of(flow_run)
     wait_until(lambda: 1 in journal.commits)
@@ -203,7 +203,7 @@ def test_a_run_whose_processes_are_all_killed_turns_crashed_and_cancel_frees_the
 
 
 def test_the_servers_listen_on_loopback_and_refuse_other_pages(up):
-    wait_until(lambda: answers(f"{up.prefect}/api/health"))
+    wait_until(lambda: is_healthy(f"{up.prefect}/api/health"))
     sockets = [each for process in up.processes_named("flows.services.serve") for each in process.net_connections()]
     assert {tuple(each.laddr) for each in sockets if each.status == "LISTEN"} == {
         ("127.0.0.1", port) for port in up.ports

@@ -18,7 +18,7 @@ import stepwell
 from stepwell.errors import BadInput
 from stepwell.flows.home import tracking_server
 from stepwell.flows.launch import launch
-from stepwell.flows.services.prefect_server import answers, server_command
+from stepwell.flows.services.prefect_server import is_healthy, server_command
 from stepwell.processes.supervisor import Service
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
@@ -138,7 +138,7 @@ def test_mlflow_serves_a_registered_model_from_an_environment_that_it_builds(pro
         "UV_EXCLUDE_NEWER": "2026-12-25T00:00:00Z",
     }
     with Service("The model", [*command, "--env-manager", "uv"], env, project.folder / "log", grace_s=0) as service:
-        wait_until(lambda: service.check() or answers(f"{url}/ping"), timeout_s=800, every_s=0.5)
+        wait_until(lambda: service.check() or is_healthy(f"{url}/ping"), timeout_s=800, every_s=0.5)
         response = httpx.post(f"{url}/invocations", json={"inputs": ["Hello"] * 8}, timeout=240)
     assert response.status_code == 200, response.text
     replies = response.json()["predictions"]  # sampled, so that any one of them may end at once
@@ -154,7 +154,7 @@ def test_the_table_of_traces_shows_each_reply_s_step_and_reward(project, page):
     url, link = f"http://127.0.0.1:{(port := free_port())}", project.journal.mlflow_links.last()
     command = server_command("mlflow", "127.0.0.1", port)
     with Service("MLflow", command, os.environ, project.folder / "log", grace_s=0) as service:
-        service.wait_until(lambda: answers(f"{url}/health"))
+        service.wait_until(lambda: is_healthy(f"{url}/health"))
         page.set_viewport_size({"width": 1920, "height": 1080})
         page.goto(url + link.page.replace("?", "/traces?"))
         for column in ("step", "reward"):

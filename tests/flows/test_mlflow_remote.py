@@ -20,7 +20,7 @@ from stepwell.flows.home import home, tracking_server
 from stepwell.flows.launch import launch
 from stepwell.flows.reporting.mlflow_view import MlflowView, check_tracking, end_abandoned_runs
 from stepwell.records.schema import ShownSample
-from stepwell.records.tracking.abandoned import abandoned_notes
+from stepwell.records.tracking.abandoned import stale_markers
 from stepwell.records.tracking.artifacts import RunArtifacts
 from stepwell.records.tracking.traces import log_traces
 from tests.inprocess import Fault, Runtime, train
@@ -199,7 +199,7 @@ def test_a_killed_driver_s_run_is_ended_and_a_live_one_s_is_not(project, request
     shutil.rmtree(project.run_dir / "journal/ends")
     with subprocess.Popen([sys.executable, "-c", DRIVER, project.run_dir], stdin=subprocess.PIPE) as driver:
         (note,) = wait_until(lambda: list(home("mlflow-runs").glob("*.json")))
-        assert abandoned_notes(note.parent, tracking_server()) == []
+        assert stale_markers(note.parent, tracking_server()) == []
         assert client.get_run(run_id).info.status == "RUNNING"
         driver.kill()
     if is_embedded:

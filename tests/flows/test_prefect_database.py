@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import pytest
 
-from stepwell.flows.home import Servers, announce, being_up
+from stepwell.flows.home import Servers, holding_up_lock, write_servers
 from stepwell.flows.services.prefect_database import open_database
 from stepwell.flows.services.prefect_server import prefect_api
 from tests.project import free_port
@@ -167,8 +167,8 @@ def test_a_server_rebuilds_a_database_that_was_cut_in_half_but_not_under_another
 
         shutil.rmtree(next(file.parent.glob("damaged-*")))
         file.write_bytes(half(file.read_bytes()))
-        with being_up():  # whose server the next run would use, if that could read its database
-            announce(Servers(api.url.removesuffix("/api"), auth=api.auth))
+        with holding_up_lock():  # whose server the next run would use, if that could read its database
+            write_servers(Servers(api.url.removesuffix("/api"), auth=api.auth))
             with server_in(tmp_path, named=api.url) as (second, its_client):
                 assert f"embedded, as nothing usable answers at {api.url}, from the environment." in second.describe()
                 assert f"won't keep this run's page, because {file} is damaged" in second.describe()

@@ -11,12 +11,12 @@ import pytest
 from prefect import Flow, get_client
 
 from stepwell.errors import BadInput
-from stepwell.flows.home import Servers, announce, being_up
+from stepwell.flows.home import Servers, holding_up_lock, write_servers
 from stepwell.flows.prefect_client import environment_for, impatient, server_answers, using
 from stepwell.flows.reporting.links import prefect_ui
 from stepwell.flows.services import prefect_server as servers
-from stepwell.flows.services.prefect_server import prefect_api, users_own_server
-from stepwell.flows.services.prefect_settings import named_server
+from stepwell.flows.services.prefect_server import external_server, prefect_api
+from stepwell.flows.services.prefect_settings import configured_server
 from tests.project import free_port, wait_until
 from tests.team_prefect import HEADERS, KEY, TeamPrefect
 from tests.up import Up
@@ -97,9 +97,9 @@ def test_the_environment_chooses_a_profile_or_none(team, configure, monkeypatch)
     assert_used(team, configure({}, other=team.settings).replace("'work'", "'other'"))
     monkeypatch.setenv("PREFECT_PROFILE", "otter")
     with pytest.raises(BadInput, match=r"no Prefect profile 'otter', which PREFECT_PROFILE names.* other, "):
-        named_server()
+        configured_server()
     monkeypatch.setenv("PREFECT_API_URL", "")
-    assert named_server() is None
+    assert configured_server() is None
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_server_of_another_major_version_is_refused(team, configure):
     headers = json.dumps(HEADERS | {"X-Claim-Version": "2.20.0"})
     configure(team.settings | {"PREFECT_CLIENT_CUSTOM_HEADERS": headers})
     with pytest.raises(BadInput, match=r"server: 2\.20\.0.* Use a server of Prefect 3"):
-        users_own_server(named_server())
+        external_server(configured_server())
 
 
 def test_our_server_gets_nothing_that_was_meant_for_another(prefect_server, configure, monkeypatch):
@@ -154,37 +154,37 @@ def test_a_profile_may_name_the_address_of_up(prefect_server, configure, monkeyp
     """`up` is imitated by a real server of ours. Its password is not in the profile."""
     address = prefect_server.url.removesuffix("/api")
     configure({"PREFECT_API_URL": prefect_server.url.replace("127.0.0.1", "localhost")})
-    with being_up():
-        announce(Servers(address, auth=prefect_server.auth))
+    with holding_up_lock():
+        write_servers(Servers(address, auth=prefect_server.auth))
         with prefect_api() as api:
             assert (api.describe(), api.auth) == (
                 f"Prefect: {address}, the server of `stepwell up`",
                 prefect_server.auth,
             )
     with pytest.raises(BadInput, match="asks for credentials"):  # whatever answers there now is the user's own
-        users_own_server(named_server())
+        external_server(configured_server())
 
     last, default, asked_for = (free_port() for _ in range(3))
     monkeypatch.setattr(servers, "PREFECT_PORT", default)
-    with being_up():
-        announce(Servers(f"http://127.0.0.1:{last}"))
+    with holding_up_lock():
+        write_servers(Servers(f"http://127.0.0.1:{last}"))
     for port in (last, default, asked_for):
         monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{port}/api")
-        assert users_own_server(named_server(), asked_for) is None
+        assert external_server(configured_server(), asked_for) is None
 
 
 @pytest.mark.parametrize("damage", [b'{"prefect": "http://127.', b'{"prefect": 4}', b"[]", b"\xff"])
 def test_a_damaged_record_of_up_counts_as_none_and_is_written_again(configure, tmp_path, damage):
-    with being_up():
+    with holding_up_lock():
         (tmp_path / "home/up/servers.json").write_bytes(damage)
         assert servers.running_servers() == Servers()
-        announce(Servers(mlflow="http://mlflow"))
+        write_servers(Servers(mlflow="http://mlflow"))
         assert servers.running_servers().mlflow == "http://mlflow"
 
 
 def in_new_process(folder, code):
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_HOME"} | {"HOME": str(folder)}
-    code = f"import sys; from stepwell.flows.services.prefect_settings import named_server; {code}"
+    code = f"import sys; from stepwell.flows.services.prefect_settings import configured_server; {code}"
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, capture_output=True, text=True)
     return done.stdout + done.stderr
 
@@ -192,7 +192,7 @@ def in_new_process(folder, code):
 def test_without_settings_our_server_starts_before_prefect_is_imported(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["prefect"]')
     (tmp_path / ".env").write_text("HF_TOKEN=1")
-    assert in_new_process(tmp_path, "print(named_server(), 'prefect' in sys.modules)") == "None False\n"
+    assert in_new_process(tmp_path, "print(configured_server(), 'prefect' in sys.modules)") == "None False\n"
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_without_settings_our_server_starts_before_prefect_is_imported(tmp_path)
 def test_a_new_process_finds_each_file_and_explains_a_bad_one(tmp_path, name, text, expected):
     (tmp_path / ".prefect").mkdir()
     (tmp_path / name).write_text(text)
-    assert expected.format(tmp_path / name) in in_new_process(tmp_path, "print(named_server())")
+    assert expected.format(tmp_path / name) in in_new_process(tmp_path, "print(configured_server())")
 
 
 @pytest.mark.extended

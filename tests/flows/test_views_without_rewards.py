@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from stepwell.cli import watch
+from stepwell.cli.capture import Capture
 from stepwell.cli.main import main
-from stepwell.cli.noise import Capture
 from stepwell.cli.progress import TerminalView
 from stepwell.flows.reporting import page
 from stepwell.flows.reporting.mlflow_view import MlflowView

@@ -26,18 +26,18 @@ _ENGINE_LINES = (
     "Flow run was cancelled",
     "Finished in state",
 )
-_has_said_its_end: dict[str, bool] = {}
-"""By the id of each of our flow runs in this process. The logs of a user's own flows are left alone."""
+_has_logged_end: dict[str, bool] = {}
+"""Whether each of our flow runs in this process has logged its end, by id. A user's own flows are not filtered."""
 
 
-def _is_worth_a_line(record: logging.LogRecord) -> bool:
-    has_said = _has_said_its_end.get(str(getattr(record, "flow_run_id", None)))
-    is_covered = has_said or (has_said is not None and record.name == "prefect.task_runs")
+def _should_log(record: logging.LogRecord) -> bool:
+    has_logged = _has_logged_end.get(str(getattr(record, "flow_run_id", None)))
+    is_covered = has_logged or (has_logged is not None and record.name == "prefect.task_runs")
     return not (is_covered and str(record.msg).startswith(_ENGINE_LINES))
 
 
 for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_is_worth_a_line)
+    logging.getLogger(_name).addFilter(_should_log)
 
 
 class EndedEarly(CancelledRun):
@@ -50,22 +50,22 @@ class EndedEarly(CancelledRun):
 
 @contextmanager
 def reporting_final_state() -> Iterator[None]:
-    """Around the whole body of a flow, so that what stopped it is said once, and last."""
-    _has_said_its_end[str(flow_run.id)] = False
+    """Wraps the whole body of a flow, so that what stopped it is logged once, and last."""
+    _has_logged_end[str(flow_run.id)] = False
     try:
         yield
     except (KeyboardInterrupt, TerminationSignal):
-        _say_last(logging.INFO, STOPPED)
+        _log_final(logging.INFO, STOPPED)
         raise
     except Recoverable as error:  # from a subflow of steps, whose parent then gives the whole message
-        _say_last(logging.ERROR, error.cause)
+        _log_final(logging.ERROR, error.cause)
         raise
     except StepwellError as error:
-        _say_last(logging.ERROR, str(error))
+        _log_final(logging.ERROR, str(error))
         raise
     except Exception as error:
         get_run_logger().exception("The traceback of an unexpected error:")
-        _say_last(logging.ERROR, f"{type(error).__name__}: {error}\nRetry goes on from the last finished step.")
+        _log_final(logging.ERROR, f"{type(error).__name__}: {error}\nRetry goes on from the last finished step.")
         raise
 
 
@@ -81,12 +81,12 @@ def stopped_if_unfinished(result: RunResult) -> State[Any] | None:
 
 
 def _ended_early(name: str, message: str, result: RunResult | None) -> State[Any]:
-    _say_last(logging.INFO, message)
+    _log_final(logging.INFO, message)
     # Prefect raises this data. Only an `Abort` ends a runner's or worker's process with status 0 and no logged error.
     data = Abort(message) if this_flow_run().deployment_id else EndedEarly(message, result)
     return Cancelled(name=name, message=message, data=data)
 
 
-def _say_last(level: int, text: str) -> None:
+def _log_final(level: int, text: str) -> None:
     get_run_logger().log(level, "%s", redact(text))
-    _has_said_its_end[str(flow_run.id)] = True
+    _has_logged_end[str(flow_run.id)] = True

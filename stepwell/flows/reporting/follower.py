@@ -1,4 +1,4 @@
-"""Keeps a view in step with the journal, from a thread, so that a slow or dead view never stalls training."""
+"""Polls from a background thread, with backoff, so that a slow or dead server never stalls training."""
 
 import contextvars
 import logging
@@ -7,52 +7,52 @@ from collections.abc import Callable
 
 from stepwell.configs.secrets import redact
 
-_PAUSE_S = 1.0
-_PAUSE_AFTER_FAILURE_S = 5.0
+_MIN_INTERVAL_S = 1.0
+_BACKOFF_S = 5.0
 
 
 class Follower:
     def __init__(
         self,
-        catch_up: Callable[[], None],
+        poll: Callable[[], None],
         every_s: float | None = None,
-        longest_pause_s: float = _PAUSE_AFTER_FAILURE_S,
+        max_backoff_s: float = _BACKOFF_S,
     ) -> None:
-        """`catch_up` does whatever is still to do, and may raise. It runs when poked, and `every_s` seconds.
+        """`poll` does whatever is still to do, and may raise. It runs after `notify`, and every `every_s` seconds.
 
-        After each failure in a row the pause doubles, up to `longest_pause_s`.
+        After each failure in a row the pause doubles, up to `max_backoff_s`.
         """
-        self._catch_up, self._every_s, self._longest_pause_s = catch_up, every_s, longest_pause_s
+        self._poll, self._every_s, self._max_backoff_s = poll, every_s, max_backoff_s
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._is_failing = False
         self._wanted.set()
-        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._follow,), daemon=True)
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._run,), daemon=True)
         self._thread.start()
 
-    def poke(self) -> None:
+    def notify(self) -> None:
         self._wanted.set()
 
-    def close(self, patience_s: float | None) -> bool:
-        """Catches up once more, and says whether that worked."""
+    def close(self, timeout_s: float | None) -> bool:
+        """Polls once more, and returns whether that worked within the timeout."""
         self._closing.set()
         self._wanted.set()
-        self._thread.join(patience_s)
+        self._thread.join(timeout_s)
         return not self._thread.is_alive() and not self._is_failing
 
-    def _follow(self) -> None:
-        is_last, pause_s = False, _PAUSE_S
+    def _run(self) -> None:
+        is_last, pause_s = False, _MIN_INTERVAL_S
         while not is_last:
             self._wanted.wait(self._every_s)
             self._wanted.clear()
             is_last = self._closing.is_set()
             try:
-                self._catch_up()
-                self._is_failing, pause_s = False, _PAUSE_S
+                self._poll()
+                self._is_failing, pause_s = False, _MIN_INTERVAL_S
             except Exception as error:
                 if not self._is_failing:
                     cause = redact(f"{type(error).__name__}: {error}".partition("\n")[0])
                     logging.getLogger("stepwell").warning("A view fell behind: %s", cause)
                 self._is_failing = True
-                pause_s = min(max(2 * pause_s, _PAUSE_AFTER_FAILURE_S), self._longest_pause_s)
+                pause_s = min(max(2 * pause_s, _BACKOFF_S), self._max_backoff_s)
                 self._wanted.set()
             self._closing.wait(pause_s)

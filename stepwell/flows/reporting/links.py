@@ -9,7 +9,7 @@ from stepwell.flows.home import MLFLOW_PORT, PREFECT_PORT, running_servers
 
 
 def prefect_ui() -> str:
-    """`prefect_client` has set it for a server of ours. For the user's own, Prefect derives it unless it is set."""
+    """Prefect's `ui_url`: `prefect_client` sets it for our server, and for the user's Prefect derives a default."""
     return _without_credentials(get_current_settings().ui_url or embedded_prefect_ui())
 
 

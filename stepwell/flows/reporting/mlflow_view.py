@@ -1,4 +1,4 @@
-"""Has MLflow follow a run. Each part has a thread, so that it neither waits for another nor fails with it."""
+"""Logs a run to MLflow. Metrics, traces, artifacts and the model each have a thread, so that each fails alone."""
 
 import logging
 import threading
@@ -16,21 +16,21 @@ from stepwell.flows.home import home, tracking_server
 from stepwell.flows.reporting.follower import Follower
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
-from stepwell.records.tracking.abandoned import abandoned_notes, end_abandoned_run, leaving_a_note
+from stepwell.records.tracking.abandoned import end_abandoned_run, holding_marker, stale_markers
 from stepwell.records.tracking.mirror import Mirror
 from stepwell.records.tracking.runs import open_run
 from stepwell.records.tracking.server import TrackingServer, cause_of
 from stepwell.records.tracking.system import PERIOD_S
 from stepwell.tasks.callbacks import Callback
 
-_PATIENCE_S = 120
-_PATIENCE_WHEN_STOPPED_S = 6
+_FLUSH_TIMEOUT_S = 120
+_FLUSH_TIMEOUT_WHEN_INTERRUPTED_S = 6
 _CHECK_S = 5
-_LONGEST_PAUSE_S = 600
-"""Between attempts at a part that keeps failing, such as an upload that the store refuses."""
-_PAUSE_BEFORE_ENDING_AGAIN_S = 30
-_NOTES = "mlflow-runs"
-"""In STEPWELL_HOME: a note for each MLflow run that is shown as running."""
+_MAX_BACKOFF_S = 600
+"""The longest pause between attempts at a part that keeps failing, such as an upload that the store refuses."""
+_END_BACKOFF_S = 30
+_MARKERS = "mlflow-runs"
+"""The folder of STEPWELL_HOME with a marker file for each MLflow run that is shown as running."""
 _METRICS = "metrics"
 _PARTS = (
     ("traces", Mirror.log_traces),
@@ -49,7 +49,7 @@ def check_tracking(recipe: Recipe, callback: Callback) -> None:
         return
     is_connected = threading.Event()
 
-    def look() -> None:
+    def check() -> None:
         try:
             client = server.connect()
             is_connected.set()
@@ -60,7 +60,7 @@ def check_tracking(recipe: Recipe, callback: Callback) -> None:
             is_connected.set()
 
     callback.stage(f"Checking MLflow at {server.address}")
-    (thread := threading.Thread(target=look, daemon=True)).start()
+    (thread := threading.Thread(target=check, daemon=True)).start()
     is_connected.wait(6 * _CHECK_S)  # mostly the import of MLflow
     thread.join(_CHECK_S)
     if refusals:
@@ -70,35 +70,34 @@ def check_tracking(recipe: Recipe, callback: Callback) -> None:
 def end_abandoned_runs() -> None:
     """Ends, in the background, the MLflow runs of killed drivers. It never raises, and is cheap if there are none."""
 
-    def end(notes: list[tuple[Path, TrackingServer]]) -> None:
+    def end(markers: list[tuple[Path, TrackingServer]]) -> None:
         has_failed = False
-        for note, server in notes:
+        for marker, server in markers:
             try:
-                end_abandoned_run(note, server)
+                end_abandoned_run(marker, server)
             except Exception as error:
                 logging.getLogger("stepwell").info("A killed driver's MLflow run was not ended: %s", cause_of(error))
                 has_failed = True
-        time.sleep(_PAUSE_BEFORE_ENDING_AGAIN_S if has_failed else 0)
+        time.sleep(_END_BACKOFF_S if has_failed else 0)
         _ending_abandoned_runs.release()
 
     with suppress(Exception):
         servers = {tracking_server(), TrackingServer.embedded(home())}
-        notes = [(note, server) for server in servers for note in abandoned_notes(home(_NOTES), server)]
-        if notes and _ending_abandoned_runs.acquire(blocking=False):
-            threading.Thread(target=end, args=(notes,), daemon=True).start()
+        markers = [(marker, server) for server in servers for marker in stale_markers(home(_MARKERS), server)]
+        if markers and _ending_abandoned_runs.acquire(blocking=False):
+            threading.Thread(target=end, args=(markers,), daemon=True).start()
 
 
 class MlflowView(Callback):
     def __init__(self, journal: Journal, callbacks: Callback) -> None:
-        self._journal, self._audience, self._server = journal, callbacks, tracking_server()
+        self._journal, self._callbacks, self._server = journal, callbacks, tracking_server()
         self._mirror: Mirror | None = None
-        self._note: Path | None = None
+        self._marker: Path | None = None
         self._stack = ExitStack()
         self._warned: dict[str, str] = {}
-        """What the user was told of each failing part. Only an outage that has ended is told of again."""
+        """The warning that each failing part has given. Only a new outage is warned of a second time."""
         self._parts = [
-            (name, Follower(partial(self._log_part, name, log), longest_pause_s=_LONGEST_PAUSE_S))
-            for name, log in _PARTS
+            (name, Follower(partial(self._log_part, name, log), max_backoff_s=_MAX_BACKOFF_S)) for name, log in _PARTS
         ]
         self._metrics = Follower(self._log_metrics, every_s=PERIOD_S)
 
@@ -106,33 +105,33 @@ class MlflowView(Callback):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        is_hurried = not isinstance(error, Exception | None)
-        self._audience.stage("Finishing the MLflow run")
+        is_interrupted = not isinstance(error, Exception | None)
+        self._callbacks.stage("Finishing the MLflow run")
         with self._stack:
-            has_metrics = self._metrics.close(_PATIENCE_WHEN_STOPPED_S if is_hurried else _PATIENCE_S)
-            patience_s = None if has_metrics and not is_hurried else 0.5
-            lacking = dict.fromkeys(name for name, follower in self._parts if not follower.close(patience_s))
-            if self._note and self._mirror and self._mirror.has_ended:
-                self._note.unlink(missing_ok=True)
-        if self._mirror and self._mirror.news:
-            self._audience.note(self._mirror.news)
-        if (lacking or not has_metrics) and not is_hurried:
+            has_metrics = self._metrics.close(_FLUSH_TIMEOUT_WHEN_INTERRUPTED_S if is_interrupted else _FLUSH_TIMEOUT_S)
+            timeout_s = None if has_metrics and not is_interrupted else 0.5
+            lacking = dict.fromkeys(name for name, follower in self._parts if not follower.close(timeout_s))
+            if self._marker and self._mirror and self._mirror.has_ended:
+                self._marker.unlink(missing_ok=True)
+        if self._mirror and self._mirror.registration:
+            self._callbacks.note(self._mirror.registration)
+        if (lacking or not has_metrics) and not is_interrupted:
             what = f"this run's {', '.join(lacking)}" if has_metrics else "part of this run"
-            self._audience.warn(
+            self._callbacks.warn(
                 f"MLflow lacks {what}. When the cause is fixed, `stepwell resume {self._journal.quoted}` adds the rest."
             )
 
     def committed(self, commit: Commit) -> None:
-        self._metrics.poke()
+        self._metrics.notify()
 
     def validated(self, validation: Validation) -> None:
-        self._metrics.poke()
+        self._metrics.notify()
 
     def checkpointed(self, step: int) -> None:
-        self._metrics.poke()
+        self._metrics.notify()
 
     def _log_metrics(self) -> None:
-        """The other parts follow each success of this one."""
+        """Opens the MLflow run if need be. Each success here wakes the other parts."""
         try:
             self._mirror = self._mirror or self._open()
             self._mirror.log_metrics()
@@ -141,14 +140,14 @@ class MlflowView(Callback):
             raise
         self._warned.pop(_METRICS, None)
         for _, follower in self._parts:
-            follower.poke()
+            follower.notify()
 
     def _open(self) -> Mirror:
-        client = self._server.connect(self._audience.warn)
-        run = open_run(client, self._server, self._journal, self._audience.note)
-        if not self._note:
-            note = leaving_a_note(home(_NOTES), self._server, run.info.run_id, self._journal)
-            self._note = self._stack.enter_context(note)
+        client = self._server.connect(self._callbacks.warn)
+        run = open_run(client, self._server, self._journal, self._callbacks.note)
+        if not self._marker:
+            marker = holding_marker(home(_MARKERS), self._server, run.info.run_id, self._journal)
+            self._marker = self._stack.enter_context(marker)
         end_abandoned_runs()  # only now, when this run's own last driver no longer counts
         return Mirror(client, run, self._journal)
 
@@ -173,4 +172,4 @@ class MlflowView(Callback):
 
     def _warn_once(self, name: str, text: str) -> None:
         if self._warned.setdefault(name, text) is text:
-            self._audience.warn(text)
+            self._callbacks.warn(text)

@@ -58,13 +58,13 @@ class PageArtifacts:
         self._has_linked = False
 
     def __enter__(self) -> Self:
-        self._follower = Follower(self._catch_up, every_s=4)
+        self._follower = Follower(self._update, every_s=4)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._follower.close(3)
 
-    def _catch_up(self) -> None:
+    def _update(self) -> None:
         journal, link, ui = self._journal, self._journal.mlflow_links.last(), mlflow_ui()
         step = journal.commits.last_number()
         wanted: dict[str, tuple[str, Any]] = {"progress": ("progress", round(100 * step / max(1, self._num_steps), 1))}

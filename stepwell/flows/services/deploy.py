@@ -72,7 +72,7 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: C
 
 
 def _id_of_home() -> str:
-    """Random, because colleagues' homes may have the same path, and one home may be used from several hosts."""
+    """Identifies this STEPWELL_HOME. It is random, because two homes may share a path, and one may span hosts."""
     file = home("up") / "id"
     if not file.exists():
         files.replace(file, uuid.uuid4().hex.encode())
@@ -91,7 +91,7 @@ def _stored(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
 
 
 def _is_ours(client: SyncPrefectClient, stored: DeploymentResponse, owner: str, api: PrefectApi) -> bool:
-    """On a team's server, it is ours if this home registered it or ran one of its latest runs."""
+    """On a team's server, a deployment is ours if this home registered it or ran one of its latest runs."""
     if api.is_ours:
         return True
     if registration := Registration.stored_in(stored):

@@ -1,4 +1,4 @@
-"""Stands in front of our servers. A flow's parameters can name code to run, so a request is a command."""
+"""Checks the host, origin and password of requests to our servers. A flow's parameters can name code to run."""
 
 import base64
 import secrets

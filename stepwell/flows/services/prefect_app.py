@@ -15,7 +15,7 @@ from prefect.server.database.configurations import AioSqliteConfiguration
 from prefect.server.database.dependencies import set_database_config
 from sqlalchemy.ext.asyncio import AsyncSession, AsyncSessionTransaction
 
-from stepwell.flows.services.prefect_database import JOURNAL_MODE, changing, remove_side_files
+from stepwell.flows.services.prefect_database import JOURNAL_MODE, remove_side_files, startup_lock
 from stepwell.records import files
 
 
@@ -59,7 +59,7 @@ class _UnfinishedSqlite(_SharedSqlite):
 
 def prefect_app(file: Path, ui: Path | None) -> Any:
     """`ui` is the folder into which Prefect copies its UI's files. With None the server has no UI and no scheduler."""
-    with changing(file.parent):
+    with startup_lock(file.parent):
         if file.exists():
             _migrate(_SharedSqlite(file))
         else:

@@ -42,7 +42,7 @@ class _Unusable(Exception):
     """The message is the rest of a sentence about the file, and the remedy."""
 
 
-def changing(folder: Path) -> FileLock:
+def startup_lock(folder: Path) -> FileLock:
     """Servers share the database in `folder`, but only one at a time may check, replace or migrate it."""
     return FileLock(folder / "starting.lock")
 
@@ -50,7 +50,7 @@ def changing(folder: Path) -> FileLock:
 def open_database(folder: Path, scratch: Path, serving: ExitStack) -> Database:
     """Until `serving` closes, no other server on any host replaces the database."""
     file, news = folder / "prefect.db", ""
-    with changing(folder):
+    with startup_lock(folder):
         try:
             is_in_use = lock.is_held(folder / "serving.lock", shared=True) or _is_open_in_wal_mode(file)
             try:
@@ -77,7 +77,7 @@ def remove_side_files(file: Path) -> None:
 
 
 def _check(file: Path, *, thoroughly: bool) -> None:
-    """A check of every page would keep a live server from writing for as long as it takes."""
+    """Raises `_Damaged` or `_Unusable`. Checking `thoroughly` reads every page, and blocks a live server's writes."""
     if not file.exists():
         return
     if _is_open_in_wal_mode(file):
@@ -106,7 +106,7 @@ def _check(file: Path, *, thoroughly: bool) -> None:
 
 
 def _is_open_in_wal_mode(file: Path) -> bool:
-    """By a server that knows nothing of our locks. Each such connection keeps a lock on the database itself."""
+    """Whether a server that ignores our locks has it open. A WAL connection keeps a lock on the database itself."""
     with suppress(OSError), file.open("r+b") as stream:
         if stream.read(20)[18:] == b"\x01\x01":  # the header's mark of a rollback journal
             return False
@@ -126,7 +126,7 @@ def _is_known(revision: str) -> bool:
 
 
 def _set_aside(file: Path) -> Path:
-    """The database goes last, so that a kill half-way leaves it to be found damaged again."""
+    """Moves the database's files to a new folder. It goes last itself, so that after a kill it is found again."""
     aside = file.with_name(f"damaged-{time.strftime('%Y%m%d-%H%M%S')}")
     aside.mkdir(exist_ok=True)
     for suffix in _SUFFIXES:

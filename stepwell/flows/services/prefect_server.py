@@ -16,7 +16,7 @@ from stepwell.flows.home import PREFECT_PORT, Servers, home, host_folder, last_s
 from stepwell.flows.services import prefect_settings
 from stepwell.flows.services.guard import LOOPBACK
 from stepwell.flows.services.prefect_database import Database
-from stepwell.flows.services.prefect_settings import NamedServer
+from stepwell.flows.services.prefect_settings import ConfiguredServer
 from stepwell.processes.supervisor import Service
 
 REPORT = "database.json"
@@ -27,45 +27,45 @@ REPORT = "database.json"
 class PrefectApi:
     url: str
     is_ours: bool = False
-    """Then `auth` applies, and not the user's own credentials."""
+    """Whether stepwell runs the server. Then `auth` applies, and not the user's own credentials."""
     auth: str | None = None
     service: Service | None = None
-    """If this process started it."""
+    """The server's process, if this process started it."""
     scratch: Path | None = None
     """A folder that lasts as long as `service`."""
-    named: NamedServer | None = None
+    configured: ConfiguredServer | None = None
     """What the user's settings name. For a server of ours, that is the address of `stepwell up`."""
 
     def describe(self) -> str:
         """One line for the terminal that says which server this is, and what was wrong with its database."""
         if not self.is_ours:
-            return f"Prefect: {redact(self.url)}" + (f", from {self.named.source}" if self.named else "")
+            return f"Prefect: {redact(self.url)}" + (f", from {self.configured.source}" if self.configured else "")
         if not (database := self.database()):
             return f"Prefect: {self.url.removesuffix('/api')}, the server of `stepwell up`"
-        named = self.named
-        unused = f", as nothing usable answers at {redact(named.url)}, from {named.source}" if named else ""
+        skipped = self.configured
+        unused = f", as nothing usable answers at {redact(skipped.url)}, from {skipped.source}" if skipped else ""
         if database.is_temporary:
             return f"Prefect: embedded{unused}. It won't keep this run's page, because {database.news}"
         return f"Prefect: embedded{unused}. {database.news or '`stepwell up` shows its runs.'}"
 
     def database(self) -> Database | None:
-        """Of a server that this process started, which checks it in its first moments."""
+        """Waits for the server's report on its database. None unless this process started the server."""
         if not (self.service and self.scratch):
             return None
         self.service.wait_until((self.scratch / REPORT).exists)
         return Database.model_validate_json((self.scratch / REPORT).read_bytes())
 
     def forget_database(self) -> None:
-        """So that `database` waits for the report of the server's next start."""
+        """Deletes the report, so that `database` waits for that of the server's next start."""
         if self.scratch:
             (self.scratch / REPORT).unlink(missing_ok=True)
 
     def wait(self) -> None:
         if self.service:
-            self.service.wait_until(lambda: answers(f"{self.url}/health"))
+            self.service.wait_until(lambda: is_healthy(f"{self.url}/health"))
 
 
-def answers(url: str) -> bool:
+def is_healthy(url: str) -> bool:
     try:
         return httpx.get(url, timeout=5, trust_env=httpx.URL(url).host not in LOOPBACK).status_code < 500
     except (httpx.HTTPError, httpx.InvalidURL):
@@ -73,7 +73,7 @@ def answers(url: str) -> bool:
 
 
 def address_of(host: str, port: int) -> str:
-    """As this machine reaches a server that listens on `host`."""
+    """The URL at which this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -82,15 +82,15 @@ def server_command(name: str, host: str, port: int) -> list[str]:
     return [sys.executable, "-P", "-m", "stepwell.flows.services.serve", name, host, str(port)]
 
 
-def users_own_server(named: NamedServer | None, port_of_up: int | None = None) -> PrefectApi | None:
-    """None if ours is to be used: the settings name no server, or they name the address of `stepwell up`."""
-    if not named or _means_up(named.url, port_of_up):
+def external_server(configured: ConfiguredServer | None, port_of_up: int | None = None) -> PrefectApi | None:
+    """The user's own server, checked. None if the settings name no server, or the address of `stepwell up`."""
+    if not configured or _is_address_of_up(configured.url, port_of_up):
         return None
-    prefect_settings.check(named)
-    return PrefectApi(named.url, named=named)
+    prefect_settings.check(configured)
+    return PrefectApi(configured.url, configured=configured)
 
 
-def _means_up(url: str, port_of_up: int | None) -> bool:
+def _is_address_of_up(url: str, port_of_up: int | None) -> bool:
     """Either `stepwell up` is at `url`, or it usually is, and no server of the user's has taken its place."""
     address, up = _http_address(url), running_servers()
     if address and address == _http_address(up.prefect) and _is_reachable(up):
@@ -120,7 +120,7 @@ def _is_reachable(up: Servers) -> bool:
 
 
 def _server_of_up() -> PrefectApi | None:
-    """If it is within reach, and can read its database."""
+    """The server of `stepwell up`, if it is reachable and can read its database."""
     if _is_reachable(up := running_servers()):
         user, _, password = (up.auth or "").partition(":")
         with suppress(httpx.HTTPError):
@@ -133,13 +133,13 @@ def _server_of_up() -> PrefectApi | None:
 @contextmanager
 def prefect_api() -> Iterator[PrefectApi]:
     """The user's own server, that of `stepwell up`, or a private one, which may still be starting: call `wait`."""
-    named = prefect_settings.named_server()
-    if running := users_own_server(named) or _server_of_up():
+    configured = prefect_settings.configured_server()
+    if running := external_server(configured) or _server_of_up():
         yield running
     else:
         auth = f"stepwell:{secrets.token_hex(16)}"
         with reserved_port() as port, start_server("127.0.0.1", port, auth, private=True) as api:
-            yield replace(api, named=named)
+            yield replace(api, configured=configured)
 
 
 @contextmanager
@@ -153,7 +153,7 @@ def reserved_port() -> Iterator[int]:
 
 @contextmanager
 def start_server(host: str, port: int, auth: str | None, *, private: bool) -> Iterator[PrefectApi]:
-    """A private server has no UI and no scheduler."""
+    """Starts an embedded server. A `private` one serves a single command, and has no UI and no scheduler."""
     folder, address, scratch = home("prefect"), address_of(host, port), home("scratch") / secrets.token_hex(8)
     env = {name: value for name, value in os.environ.items() if not name.upper().startswith("PREFECT_")} | {
         "STEPWELL_HOME": str(home()),

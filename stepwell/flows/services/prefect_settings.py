@@ -17,8 +17,8 @@ from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
 from stepwell.flows.home import home
 
-_OR_OURS = "To use the embedded server instead, set PREFECT_API_URL to nothing: `PREFECT_API_URL= stepwell ...`."
-_NO_CHOICE_OF_THE_USER = (
+_EMBEDDED_HINT = "To use the embedded server instead, set PREFECT_API_URL to nothing: `PREFECT_API_URL= stepwell ...`."
+_SET_BY_STEPWELL = (
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY",
     "PREFECT_HOME",
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE",
@@ -27,15 +27,15 @@ _NO_CHOICE_OF_THE_USER = (
 
 
 @dataclass(frozen=True)
-class NamedServer:
+class ConfiguredServer:
     url: str
     source: str
     """Where the address is set, such as "the environment"."""
 
 
-def named_server() -> NamedServer | None:
+def configured_server() -> ConfiguredServer | None:
     if "prefect" not in sys.modules:  # then this process is ours
-        # Or a background thread that outlives our settings starts a server of Prefect's own.
+        # Otherwise a background thread that outlives our settings starts an ephemeral server of Prefect's own.
         os.environ["PREFECT_SERVER_ALLOW_EPHEMERAL_MODE"] = "false"
         if not _may_have_settings():
             os.environ.setdefault("PREFECT_HOME", str(home("prefect")))  # or Prefect creates ~/.prefect
@@ -50,14 +50,14 @@ def named_server() -> NamedServer | None:
         chooser = "PREFECT_PROFILE" if os.environ.get("PREFECT_PROFILE") else "its `active` key"
         raise BadInput(
             f"{settings.profiles_path} has no Prefect profile {profile!r}, which {chooser} names. "
-            f"Choose one of {', '.join(sorted(profiles.names))}. {_OR_OURS}"
+            f"Choose one of {', '.join(sorted(profiles.names))}. {_EMBEDDED_HINT}"
         )
     url = settings.api.url if url is None else url  # a program may set the variable after Prefect has read it
-    return NamedServer(url.rstrip("/"), _source_of("url", url)) if url else None
+    return ConfiguredServer(url.rstrip("/"), _source_of("url", url)) if url else None
 
 
-def check(server: NamedServer) -> None:
-    """Makes a request as a run would: with Prefect's client, and one that needs the credentials."""
+def check(server: ConfiguredServer) -> None:
+    """Raises `BadInput` unless Prefect's client can make a request there that needs the credentials."""
     from prefect import get_client
     from prefect.settings import temporary_settings
 
@@ -71,7 +71,9 @@ def check(server: NamedServer) -> None:
                 client.raise_for_api_version_mismatch()
     except (httpx.HTTPError, httpx.InvalidURL, OSError, RuntimeError, ValueError) as error:
         problem, remedy = _diagnose(error, redact(server.url))
-        raise BadInput(f"{problem} That address is PREFECT_API_URL in {server.source}. {remedy} {_OR_OURS}") from None
+        raise BadInput(
+            f"{problem} That address is PREFECT_API_URL in {server.source}. {remedy} {_EMBEDDED_HINT}"
+        ) from None
 
 
 def _diagnose(error: Exception, url: str) -> tuple[str, str]:
@@ -145,7 +147,7 @@ def _source_of(field: str, value: object, otherwise: str = "this program's Prefe
 
 def _may_have_settings() -> bool:
     """False only if none of Prefect's sources says anything. It spares a slow import before our server starts."""
-    names = {name.upper() for name, value in os.environ.items() if value} - set(_NO_CHOICE_OF_THE_USER)
+    names = {name.upper() for name, value in os.environ.items() if value} - set(_SET_BY_STEPWELL)
     if any(name.startswith("PREFECT_") for name in names) or _profiles_file().exists() or Path("prefect.toml").exists():
         return True
     try:

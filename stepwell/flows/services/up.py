@@ -12,18 +12,18 @@ from typing import NoReturn
 
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
-from stepwell.flows.home import Servers, announce, being_up, host_folder, tracking_server
+from stepwell.flows.home import Servers, holding_up_lock, host_folder, tracking_server, write_servers
 from stepwell.flows.reporting.mlflow_view import end_abandoned_runs
 from stepwell.flows.services.guard import LOOPBACK
 from stepwell.flows.services.prefect_server import (
     PrefectApi,
     address_of,
-    answers,
+    external_server,
+    is_healthy,
     server_command,
     start_server,
-    users_own_server,
 )
-from stepwell.flows.services.prefect_settings import named_server
+from stepwell.flows.services.prefect_settings import configured_server
 from stepwell.processes.supervisor import Service
 from stepwell.records.tracking.server import cause_of
 from stepwell.tasks.callbacks import Callback
@@ -41,8 +41,8 @@ def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Call
     auth, own_mlflow = _auth(at.host), os.environ.get("MLFLOW_TRACKING_URI")
     _check_names(recipes)
     tracking_server().check_supported()
-    own_prefect = users_own_server(named_server(), at.prefect_port)
-    with being_up(), ExitStack() as stack:
+    own_prefect = external_server(configured_server(), at.prefect_port)
+    with holding_up_lock(), ExitStack() as stack:
         ports = {} if own_prefect else {"--prefect-port": at.prefect_port}
         _check_ports(at.host, ports | ({} if own_mlflow else {"--mlflow-port": at.mlflow_port}))
         callback.stage("Starting the servers")
@@ -62,8 +62,8 @@ def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Call
         _report_database(api, callback)
         api.wait()
         if mlflow:
-            service.wait_until(lambda: answers(f"{mlflow}/health"))
-        announce(servers := Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
+            service.wait_until(lambda: is_healthy(f"{mlflow}/health"))
+        write_servers(servers := Servers(api.url.removesuffix("/api") if api.is_ours else None, mlflow, auth))
         stack.enter_context(prefect_client.using(api))
         runner = _start_runner(prefect_client.environment_for(api), deploy(recipes, api, stack, callback.warn))
         services.append(stack.enter_context(runner))
@@ -78,7 +78,7 @@ def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Call
                     if service is api.service:
                         _check_restarted_database(api)
             with suppress(OSError, RunFailed):  # such as a full disk
-                announce(servers)
+                write_servers(servers)
             time.sleep(2)
 
 
@@ -96,7 +96,7 @@ def mlflow_runs_page(recipe: Recipe, callback: Callback) -> str:
 
 
 def _report_database(api: PrefectApi, callback: Callback) -> None:
-    """Says whose server it is. Ours must not take schedules that a temporary database would lose."""
+    """Says which Prefect server is used. Refuses a temporary database, which would lose the schedules."""
     if not (database := api.database()):
         callback.note(api.describe())
     elif database.is_temporary:
@@ -107,7 +107,7 @@ def _report_database(api: PrefectApi, callback: Callback) -> None:
 
 
 def _check_restarted_database(api: PrefectApi) -> None:
-    """A rebuilt one has no deployments, and so the runner would wait for ever."""
+    """Ends `up` if the database was replaced: it then has no deployments, and the runner would wait for ever."""
     database = None
     with suppress(RunFailed):  # it has ended again, and is started again
         database = api.database()

@@ -1,4 +1,4 @@
-"""A killed driver can't end its MLflow run. So each driver leaves a note, under a lock that ends with it."""
+"""A killed driver can't end its MLflow run. So each driver leaves a marker file, under a lock that ends with it."""
 
 import uuid
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from stepwell.records.tracking.runs import STATE_TAG, end_run
 from stepwell.records.tracking.server import TrackingServer, suppress_error_code
 
 
-class _Note(BaseModel, frozen=True):
+class _Marker(BaseModel, frozen=True):
     address: str
     run_id: str
     run_dir: str
@@ -23,18 +23,18 @@ class _Note(BaseModel, frozen=True):
 
 
 @contextmanager
-def leaving_a_note(folder: Path, server: TrackingServer, run_id: str, journal: Journal) -> Iterator[Path]:
-    """Yields the note's file. Delete it once the MLflow run has ended."""
+def holding_marker(folder: Path, server: TrackingServer, run_id: str, journal: Journal) -> Iterator[Path]:
+    """Yields the marker's file. Delete it once the MLflow run has ended."""
     file, start = folder / f"{uuid.uuid4().hex}.json", owner_tags(journal)[START_TAG]
-    note = _Note(address=server.address, run_id=run_id, run_dir=str(journal.folder), start=start)
+    marker = _Marker(address=server.address, run_id=run_id, run_dir=str(journal.folder), start=start)
     with lock.holding(file.with_suffix(".lock")):
-        files.replace(file, note.model_dump_json().encode())
+        files.replace(file, marker.model_dump_json().encode())
         yield file
     file.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def abandoned_notes(folder: Path, server: TrackingServer) -> list[Path]:
-    """Those of runs on this server only: the environment's credentials are meant for no other."""
+def stale_markers(folder: Path, server: TrackingServer) -> list[Path]:
+    """The markers whose drivers are gone. Only this server's, since the environment's credentials are for no other."""
     found = []
     for file in folder.glob("*.json"):
         with suppress(OSError, ValueError):
@@ -44,24 +44,24 @@ def abandoned_notes(folder: Path, server: TrackingServer) -> list[Path]:
 
 
 def end_abandoned_run(file: Path, server: TrackingServer) -> None:
-    note, client, run = _read(file), server.connect(), None
+    marker, client, run = _read(file), server.connect(), None
     with suppress_error_code("RESOURCE_DOES_NOT_EXIST"):
-        run = client.get_run(note.run_id)
+        run = client.get_run(marker.run_id)
     is_running = run and (run.info.status, run.info.lifecycle_stage) == ("RUNNING", "active")
-    if run and is_running and run.data.tags.get(START_TAG) == note.start:  # otherwise a later driver has resumed it
-        journal, end, last_seen = Journal(Path(note.run_dir)), None, file.stat().st_mtime
+    if run and is_running and run.data.tags.get(START_TAG) == marker.start:  # otherwise a later driver has resumed it
+        journal, end, last_seen = Journal(Path(marker.run_dir)), None, file.stat().st_mtime
         with suppress(OSError, StepwellError):
-            if owner_tags(journal)[START_TAG] == note.start:  # the driver may have ended during an outage
+            if owner_tags(journal)[START_TAG] == marker.start:  # the driver may have ended during an outage
                 end, commit = journal.ending(), journal.commits.last()
                 last_seen = max(last_seen, commit.time if commit else 0)
         if end:
-            end_run(client, note.run_id, end)
+            end_run(client, marker.run_id, end)
         else:
-            client.set_tag(note.run_id, STATE_TAG, "failed: its driver was killed")
-            client.set_terminated(note.run_id, "KILLED", int(last_seen * 1000))
+            client.set_tag(marker.run_id, STATE_TAG, "failed: its driver was killed")
+            client.set_terminated(marker.run_id, "KILLED", int(last_seen * 1000))
     file.with_suffix(".lock").unlink(missing_ok=True)
     file.unlink(missing_ok=True)
 
 
-def _read(file: Path) -> _Note:
-    return _Note.model_validate_json(file.read_bytes())
+def _read(file: Path) -> _Marker:
+    return _Marker.model_validate_json(file.read_bytes())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
 from stepwell.records import files
-from stepwell.records.checkpoints import Checkpoints, steps_named, worth_keeping
+from stepwell.records.checkpoints import Checkpoints, steps_named, steps_to_keep
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _TAG = "stepwell.checkpoint."
-"""Followed by a checkpoint's name. The tag is set last, so it marks a whole copy, and says of which."""
+"""The prefix of each checkpoint's tag. It is set after the upload, so it marks a complete copy. It holds `_mtime`."""
 
 
 class RunArtifacts:
@@ -33,7 +33,7 @@ class RunArtifacts:
             self._upload(_files_of(folder, name))
 
     def repair(self, folder: Path, name: str) -> None:
-        """Puts again what differs. A hard link is damaged along with its file. Remote files are compared by size."""
+        """Stores again what differs. A hard link is damaged along with its file. Remote files are compared by size."""
         wanted = _files_of(folder, name)
         if not self._root:
             parents = {str(path.parent) for path in wanted}
@@ -49,28 +49,28 @@ class RunArtifacts:
 
         client, run_id, checkpoints = self._client, self._run_id, Checkpoints(journal.folder)
         folders = {folder.name: folder for folder in map(checkpoints.folder, reversed(checkpoints.steps()))}
-        editions = {name: edition for name, folder in folders.items() if (edition := _edition(folder))}
-        if editions == self._mirrored:
+        mtimes = {name: mtime for name, folder in folders.items() if (mtime := _mtime(folder))}
+        if mtimes == self._mirrored:
             return
         tags = client.get_run(run_id).data.tags
         held = {key.removeprefix(_TAG): value for key, value in tags.items() if key.startswith(_TAG)}
-        for name, edition in editions.items():
+        for name, mtime in mtimes.items():
             try:
-                if held.get(name) != edition:
+                if held.get(name) != mtime:
                     self.put(folders[name], f"checkpoints/{name}")
-                    client.set_tag(run_id, _TAG + name, edition)
+                    client.set_tag(run_id, _TAG + name, mtime)
             except Exception:
                 if folders[name].exists():  # otherwise it was pruned meanwhile
                     raise
         listed = {Path(each.path).name for each in client.list_artifacts(run_id, "checkpoints")}
-        steps = steps_named(listed | editions.keys())
-        for step in set(steps) - worth_keeping(steps, journal, recipe_of(last_start(journal)).checkpointing):
-            if (name := checkpoints.folder(step).name) in listed and name not in editions:
+        steps = steps_named(listed | mtimes.keys())
+        for step in set(steps) - steps_to_keep(steps, journal, recipe_of(last_start(journal)).checkpointing):
+            if (name := checkpoints.folder(step).name) in listed and name not in mtimes:
                 if name in held:
                     client.delete_tag(run_id, _TAG + name)
                 # Undocumented, but `MlflowClient` can't delete an artifact.
                 get_artifact_repository(self._uri, client.tracking_uri).delete_artifacts(f"checkpoints/{name}")
-        self._mirrored = editions
+        self._mirrored = mtimes
 
     def _upload(self, wanted: dict[PurePosixPath, Path]) -> None:
         for path, file in wanted.items():
@@ -90,11 +90,11 @@ def same_content(file: Path, other: Path) -> bool:
 
 
 def _files_of(folder: Path, name: str) -> dict[PurePosixPath, Path]:
-    """By their paths among the run's artifacts."""
+    """The files in `folder`, by their paths among the run's artifacts."""
     return {PurePosixPath(name, file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
 
 
-def _edition(folder: Path) -> str | None:
+def _mtime(folder: Path) -> str | None:
     """Changes when a checkpoint is written again, as a damaged one is. None if it has just been pruned."""
     try:
         return str(folder.stat().st_mtime_ns)

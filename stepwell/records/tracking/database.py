@@ -18,8 +18,8 @@ _BUSY_TIMEOUT_S = 60
 _SCRATCH = f"{files.PARTIAL}mlflow-"
 
 
-def make_usable(database: Path, warn: Callable[[str], None]) -> None:
-    """Creates, rebuilds or migrates it, as need be. Call this from one thread at a time."""
+def ensure_schema(database: Path, warn: Callable[[str], None]) -> None:
+    """Creates, rebuilds or migrates the database, as need be. Call this from one thread at a time."""
     with FileLock(database.with_suffix(".lock")):
         for leftover in database.parent.glob(f"{_SCRATCH}*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -47,8 +47,8 @@ def make_usable(database: Path, warn: Callable[[str], None]) -> None:
                 warn(f"{database} was migrated to this environment's MLflow. Older versions can no longer open it.")
 
 
-def release_name(database: Path, experiment_id: str, name: str) -> None:
-    """Renames a deleted experiment. MLflow's API can't, unless it first restores the experiment and all its runs."""
+def rename_deleted_experiment(database: Path, experiment_id: str, name: str) -> None:
+    """Frees the name in SQL. MLflow's API can't, unless it first restores the experiment and all its runs."""
     with closing(_open(database)) as connection:
         connection.execute(
             "UPDATE experiments SET name = ? WHERE experiment_id = ? AND lifecycle_stage = 'deleted'",
@@ -61,7 +61,7 @@ def _open(database: Path) -> sqlite3.Connection:
 
 
 def _read_revision(database: Path) -> str | None:
-    """Of its schema; None if it has no tables yet. SQLite notices a truncated file at the first read."""
+    """The schema's revision, or None if there are no tables yet. SQLite notices a truncated file here."""
     with closing(_open(database)) as connection:
         if connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
             # A write-ahead log needs shared memory, which hosts don't have. The switch fails while others use it.
@@ -84,7 +84,7 @@ def _known_revisions() -> list[str]:
 
 
 def _set_aside(database: Path) -> Path:
-    """Empties the file in place, because a running server keeps it open."""
+    """Copies the database aside, and empties it in place, because a running server keeps it open."""
     aside = database.with_name(f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{database.name}")
     files.copy_file(database, aside)
     database.write_bytes(b"")
@@ -92,7 +92,7 @@ def _set_aside(database: Path) -> Path:
 
 
 def _migrate(database: Path) -> None:
-    """On a copy, because MLflow can't open a database whose migration was cut short.
+    """Migrates a copy, because MLflow can't open a database whose migration was cut short.
 
     The result is copied back in one transaction, and no other process can write from the first copy to the second.
     """

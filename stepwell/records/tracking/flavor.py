@@ -10,8 +10,8 @@ from stepwell.records import files
 from stepwell.records.schema import Commit
 
 
-def lay_out_flavor(model: Path, folder: Path, versions: dict[str, str], commit: Commit) -> None:
-    """By hand, because `mlflow.transformers.save_model` imports torch and copies the weights.
+def write_flavor(model: Path, folder: Path, versions: dict[str, str], commit: Commit) -> None:
+    """Writes the files itself, because `mlflow.transformers.save_model` imports torch and copies the weights.
 
     The same run always gives the same bytes, so that a stored copy can be checked against them.
     """

@@ -38,14 +38,14 @@ class Mirror:
         self._linked, self._drawn = 0, time.monotonic()
         self._done: set[str] = set()
         """What this driver need log only once."""
-        self.news: str | None = None
-        """What became of the final model."""
+        self.registration: str | None = None
+        """The message that says how the final model was registered, and whether it was promoted."""
 
     def check_reachable(self) -> None:
         self._client.get_run(self._run_id)
 
     def log_metrics(self) -> None:
-        """And all else that the tracking database holds, the run's status last."""
+        """Logs metrics, the link to Prefect and system metrics, and at the end the run's final tags and status."""
         journal, end = self._journal, self._journal.ending()
         self._advance(_METRICS_TAG, self._log_points)
         if (links := journal.prefect_links.last_number()) != self._linked:
@@ -90,8 +90,8 @@ class Mirror:
 
     def log_model(self) -> None:
         end = self._journal.ending()
-        if not self.news and end and end.state == "completed" and self._journal.commits.last_number():
-            self.news = register_model(self._client, self._run, self._artifacts, self._journal)
+        if not self.registration and end and end.state == "completed" and self._journal.commits.last_number():
+            self.registration = register_model(self._client, self._run, self._artifacts, self._journal)
 
     def _advance(
         self, tag: str, write: Callable[[Commit | Validation], None], is_wanted: Callable[[int], bool] = bool

@@ -12,7 +12,7 @@ from stepwell.records import files
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.tracking.artifacts import RunArtifacts, local_path, same_content
-from stepwell.records.tracking.flavor import lay_out_flavor
+from stepwell.records.tracking.flavor import write_flavor
 from stepwell.records.tracking.server import TrackingServer, cause_of, suppress_error_code
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _unpack(server: TrackingServer, source: str, folder: Path) -> None:
 
 
 def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, journal: Journal) -> str:
-    """Registers a completed run's model, once, and promotes it if asked. Returns what there is to say."""
+    """Registers a completed run's model, once, and promotes it if asked. Returns a message for the user."""
     start, step = last_start(journal), journal.commits.last_number()
     recipe, origin = recipe_of(start), _URI.fullmatch(start.inputs.model.registered or "")
     name = recipe.logger.mlflow.registered_model_name or (origin["name"] if origin else recipe.name)
@@ -78,20 +78,20 @@ def register_model(client: "MlflowClient", run: Any, artifacts: RunArtifacts, jo
     path = f"models/step-{step:06d}"  # an extended run must not change a version that is registered
     if version is None or not _was_edited(journal):
         with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.folder) as folder:
-            lay_out_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
+            write_flavor(journal.model, Path(folder), start.versions, journal.commits[step])
             (artifacts.repair if version else artifacts.put)(Path(folder), path)
     if version is None:
         with suppress_error_code("RESOURCE_ALREADY_EXISTS"):
             client.create_registered_model(name)
         tags = {"stepwell.step": str(step), "stepwell.fingerprint": journal.commits[step].fingerprint}
         version = client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run.info.run_id, tags)
-    news = f"Registered in MLflow as models:/{name}/{version.version}."
+    message = f"Registered in MLflow as models:/{name}/{version.version}."
     if alias := recipe.logger.mlflow.promote_to:
         if not (verdict := version.tags.get(f"stepwell.promotion.{alias}")):
             verdict = _promote(client, version, alias, journal)
             client.set_model_version_tag(name, version.version, f"stepwell.promotion.{alias}", verdict)
-        news += f" {verdict}"
-    return news
+        message += f" {verdict}"
+    return message
 
 
 def _was_edited(journal: Journal) -> bool:
@@ -101,7 +101,7 @@ def _was_edited(journal: Journal) -> bool:
 
 
 def _promote(client: "MlflowClient", version: Any, alias: str, journal: Journal) -> str:
-    """The run validated its starting model at step 0, so both were measured on the same rows and seeds."""
+    """Moves the alias if the model beats its holder, which the run validated at step 0 on the same rows and seeds."""
     holder = str(client.get_registered_model(version.name).aliases.get(alias, version.version))
     before, after = [each.metrics.get(_MEASURE) for each in journal.before_and_after() or ()] or (None, None)
     reason = ""

@@ -27,16 +27,16 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
     """Finds the run by its tags, so that neither a kill before the link is written nor a lost link makes a second."""
     header, settings = journal.header(), recipe_of(last_start(journal)).logger.mlflow
     experiment = server.experiment_id(client, settings.experiment_name)
-    namesakes, link = _search(client, experiment, header.run_id), journal.mlflow_links.last_whole()
-    if not namesakes and link and link.id.isalnum():  # a header that was rebuilt has a new id
-        namesakes = list(client.search_runs([experiment], f"attributes.run_id = '{link.id}'"))
-    if not (run := own_run(client, namesakes, journal)):
+    candidates, link = _search(client, experiment, header.run_id), journal.mlflow_links.last_whole()
+    if not candidates and link and link.id.isalnum():  # a header that was rebuilt has a new id
+        candidates = list(client.search_runs([experiment], f"attributes.run_id = '{link.id}'"))
+    if not (run := own_run(client, candidates, journal)):
         tags = owner_tags(journal)
         if parent := header.parent:
             tags |= {"stepwell.forked_from": parent.folder, "stepwell.fork_step": str(parent.step)}
             tags |= {_PARENT_TAG: parent.mlflow_run_id} if parent.mlflow_run_id else {}
-        if namesakes:
-            other = next((each for each in namesakes if link and each.info.run_id == link.id), namesakes[0]).data.tags
+        if candidates:
+            other = next((each for each in candidates if link and each.info.run_id == link.id), candidates[0]).data.tags
             if PREFECT_NAME_TAG in other:  # that name is in the copied journal too, and is not the copy's
                 tags[PREFECT_NAME_TAG] = other[PREFECT_NAME_TAG]
             note(f"This folder gets an MLflow run of its own. The earlier one stays with {other.get(FOLDER_TAG)}.")

@@ -24,14 +24,14 @@ _DATABRICKS = re.compile(
 )
 _LOG = logging.getLogger("stepwell")
 _CONNECTING = threading.Lock()
-"""Two threads that import MLflow at once can each get it half made. On NFS, a file lock may not part them either."""
+"""Two threads that import MLflow at once can each get it half made. On NFS, a file lock may not prevent that."""
 
 
 @dataclass(frozen=True)
 class TrackingServer:
     uri: str
     artifacts: Path | None = None
-    """Where the embedded one keeps files. The user's own decides that itself."""
+    """The embedded MLflow's artifact folder. None for the user's own server."""
 
     @classmethod
     def embedded(cls, home: Path) -> "TrackingServer":
@@ -43,7 +43,7 @@ class TrackingServer:
         return str(redact(self.uri))
 
     def check_supported(self) -> None:
-        """Contacts nothing, and imports nothing."""
+        """Refuses Databricks by its URI, with no request and no import of MLflow."""
         registry = "" if self.artifacts else os.environ.get("MLFLOW_REGISTRY_URI", "")
         for variable, uri in (("MLFLOW_TRACKING_URI", self.uri), ("MLFLOW_REGISTRY_URI", registry)):
             if _DATABRICKS.match(uri):
@@ -63,11 +63,11 @@ class TrackingServer:
             set_timeouts()
             if not self.artifacts:
                 return MlflowClient(self.uri)
-            database.make_usable(self.artifacts.with_name("mlflow.db"), warn)
+            database.ensure_schema(self.artifacts.with_name("mlflow.db"), warn)
             return MlflowClient(self.uri, registry_uri=self.uri)
 
     def find_experiment(self, client: "MlflowClient", name: str) -> str | None:
-        """A deleted one is never restored, since that would bring back all its runs."""
+        """The id of the active experiment. A deleted one is never restored, since that would bring back its runs."""
         if not (experiment := client.get_experiment_by_name(name)):
             return None
         if experiment.lifecycle_stage == "active":
@@ -77,11 +77,11 @@ class TrackingServer:
                 f"logger.mlflow.experiment_name: the experiment {name!r} was deleted on {self.address}, which keeps "
                 "its name taken. Choose another with logger.mlflow.experiment_name=NAME."
             )
-        database.release_name(self.artifacts.with_name("mlflow.db"), experiment.experiment_id, name)
+        database.rename_deleted_experiment(self.artifacts.with_name("mlflow.db"), experiment.experiment_id, name)
         return None
 
     def experiment_id(self, client: "MlflowClient", name: str) -> str:
-        """Creates the experiment if need be."""
+        """The experiment's id. It is created if need be."""
         from mlflow.exceptions import MlflowException
 
         tags = {"mlflow.experimentKind": "custom_model_development"}  # or its traces make the UI hide the runs

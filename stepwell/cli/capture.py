@@ -21,30 +21,30 @@ class Capture:
     _early: IO[bytes]
 
     def send_to(self, log: Path) -> None:
-        """From now on, and what came before."""
+        """Appends the output captured so far to `log`, and sends all later output there."""
         with suppress(OSError), log.open("ab") as file:
             self._early.seek(0)
             shutil.copyfileobj(self._early, file)
             self._early.truncate(0)
-            _point_output_at(file.fileno(), file.fileno())
+            _redirect_output(file.fileno(), file.fileno())
 
 
 @contextmanager
-def library_noise_captured() -> Iterator[Capture]:
+def capture_output() -> Iterator[Capture]:
     logging.raiseExceptions = False  # a full disk is reported once, by the journal
     with (
         os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace") as terminal,
         os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as errors,
         tempfile.TemporaryFile("a+b") as early,
     ):
-        _point_output_at(early.fileno(), early.fileno())
+        _redirect_output(early.fileno(), early.fileno())
         try:
             yield Capture(terminal, errors, early)
         finally:
-            _point_output_at(terminal.fileno(), errors.fileno())
+            _redirect_output(terminal.fileno(), errors.fileno())
 
 
-def _point_output_at(out: int, err: int) -> None:
+def _redirect_output(out: int, err: int) -> None:
     for stream, target, descriptor in ((sys.stdout, out, 1), (sys.stderr, err, 2)):
         try:
             stream.flush()
