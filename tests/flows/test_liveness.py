@@ -32,7 +32,8 @@ def test_a_run_that_has_yet_to_report_its_end_is_not_crashed(prefect):
 def test_a_run_is_crashed_once_the_last_of_its_processes_is_gone(prefect):
     """Retry can start the second while the first is still leaving."""
     flow_run = deployed_run(prefect, Running())
-    code = f"from stepwell.flows.liveness import show_life; show_life('{flow_run.id}'); print(flush=True); input()"
+    hold = f"from stepwell.flows.liveness import hold_liveness_lock; hold_liveness_lock('{flow_run.id}')"
+    code = f"{hold}; print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     processes = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(2)]
     assert [process.stdout.readline() for process in processes] == [b"\n", b"\n"]
