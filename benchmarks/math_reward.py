@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments.grader import Grader
-from stepwell.environments.rewards import Completion
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 
 

@@ -45,14 +45,14 @@ def project(tmp_path, tiny_model):
 @pytest.fixture(scope="session")
 def prefect_server():
     """A real server that the tests share, as a user's own would be."""
-    from stepwell.flows.prefect_client import deliver_reports, using
+    from stepwell.flows.prefect_client import flush_events_and_logs, using
     from stepwell.flows.services.prefect_server import prefect_api
 
     with prefect_api() as api:
         api.wait()
         yield api
         with using(api):
-            deliver_reports(None)
+            flush_events_and_logs(None)
 
 
 @pytest.fixture

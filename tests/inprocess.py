@@ -11,7 +11,6 @@ from unittest import mock
 from matplotlib.figure import Figure
 from prefect import flow
 
-from stepwell.environments.rewards import Rewards
 from stepwell.errors import DataLost, Gone
 from stepwell.flows.claim import claim_folder
 from stepwell.flows.inputs import Staged
@@ -23,6 +22,7 @@ from stepwell.tasks.callbacks import Callback, CallbackList
 from stepwell.workers.checks.preflight import preflight
 from stepwell.workers.cluster.placement import Request
 from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
+from tests.rewards import Rewards
 
 
 class DriverKilled(BaseException):
@@ -169,7 +169,7 @@ class Runtime(Callback):
             self.current("store").host._worker.shard.sweep("")
         elif kind == "damages values":
             for buffer in self.stored.values():
-                for _, end in buffer.places.values():
+                for _, end in buffer.offsets.values():
                     (buffer.ref.content if buffer.ref else buffer.content)[end - 1] ^= 1
         else:
             self.current(victim).state = kind

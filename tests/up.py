@@ -101,5 +101,5 @@ class Up(Project):
         return found
 
     def flow_run_processes(self):
-        (runner,) = self.processes_named("flows.services.runner")
+        (runner,) = self.processes_named("flows.up.runner")
         return still_running(runner.children())

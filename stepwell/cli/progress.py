@@ -60,7 +60,7 @@ class TerminalView(Callback):
     def warn(self, text: str) -> None:
         self._print(f"warning: {text}", "yellow", stream=self._capture.errors)
 
-    def opened(self, journal: Journal, num_steps: int) -> None:
+    def on_open(self, journal: Journal, num_steps: int) -> None:
         self._capture.send_to(journal.logs / "driver.log")
         self.journal, self._num_steps = journal, num_steps
         self._step_times.clear()
@@ -68,7 +68,7 @@ class TerminalView(Callback):
         self._print(f"Run folder: {journal.folder}" + (f" ({done} of {num_steps} steps done)" if done else ""))
         self._bar.update(self._task, total=num_steps, completed=done, progress=f"step {done}/{num_steps}")
 
-    def committed(self, commit: Commit) -> None:
+    def on_commit(self, commit: Commit) -> None:
         metrics, reward = commit.metrics, commit.metrics.get("train/reward")
         line = f"step {commit.step}/{self._num_steps}  reward {'none' if reward is None else f'{reward:.2f}'}"
         if (total := metrics.get("timing/train/total_step_time")) is not None:
@@ -79,7 +79,7 @@ class TerminalView(Callback):
         self._bar.update(self._task, completed=commit.step, progress=line, description="")
         self._print(line, is_transient=True)
 
-    def validated(self, validation: Validation) -> None:
+    def on_validation(self, validation: Validation) -> None:
         self._bar.update(self._task, description="")
         self._print(f"Accuracy at step {validation.step}: {accuracy(validation)}")
 

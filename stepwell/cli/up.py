@@ -3,7 +3,6 @@
 from argparse import Namespace
 from contextlib import suppress
 
-import stepwell.flows.services.up as services
 from stepwell.cli.capture import capture_output
 from stepwell.cli.progress import TerminalView
 from stepwell.cli.signals import graceful_shutdown
@@ -12,11 +11,12 @@ from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import is_masked
 from stepwell.flows.home import MLFLOW_PORT, PREFECT_PORT
 from stepwell.flows.services.guard import LOOPBACK
+from stepwell.flows.up import supervise
 
 
 def up(args: Namespace) -> None:
     recipes = [load_recipe(name) for name in args.recipes or ["quickstart"]]
-    addresses = services.Addresses(args.host, args.prefect_port or PREFECT_PORT, args.mlflow_port or MLFLOW_PORT)
+    addresses = supervise.Addresses(args.host, args.prefect_port or PREFECT_PORT, args.mlflow_port or MLFLOW_PORT)
     with capture_output() as capture, suppress(KeyboardInterrupt), graceful_shutdown(lambda: None):
         view = TerminalView(capture, plain=True)
 
@@ -31,7 +31,7 @@ def up(args: Namespace) -> None:
                         f"{recipe.name} holds a secret, which its deployment won't. Read it from the environment."
                     )
 
-        services.up(recipes, addresses, view, ready)
+        supervise.up(recipes, addresses, view, ready)
     print("Stopped.")
 
 

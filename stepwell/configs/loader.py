@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from stepwell.configs import schema
 from stepwell.configs.base import error_text
 from stepwell.configs.interpolations import resolve
-from stepwell.configs.paths import anchor_paths, user_path
+from stepwell.configs.paths import resolve_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.configs.yaml_values import Key, first_line, parse_yaml, read_yaml
@@ -92,7 +92,7 @@ def _build_recipe(
     except ValidationError as error:
         problems = [_describe_error(details) for details in error.errors() if not _is_follow_on_error(details)]
         raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
-    return anchor_paths(recipe, lambda key: origin(key.split(".")).folder)
+    return resolve_paths(recipe, lambda key: origin(key.split(".")).folder)
 
 
 def _find_recipe(name: str, folder: Path, named_by: str) -> Path:

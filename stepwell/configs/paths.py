@@ -10,7 +10,7 @@ from stepwell.configs.recipe import Recipe
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt", ".xlsx", ".xls"}
 
 
-def anchor_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> Recipe:
+def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> Recipe:
     """`folder_of(key)` is where a relative path under that key starts. Hub ids and built-in names stay."""
     settings = recipe.model_dump()
     data, env = settings["data"], settings["env"]

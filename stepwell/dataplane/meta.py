@@ -77,9 +77,6 @@ class KVBatchMeta:
             {name: [values[i] for i in chosen] for name, values in self.tags.items()},
         )
 
-    def slice(self, start: int, stop: int) -> "KVBatchMeta":
-        return self.subset(range(len(self))[start:stop])
-
     @staticmethod
     def concat(parts: Sequence["KVBatchMeta"]) -> "KVBatchMeta":
         first = parts[0]

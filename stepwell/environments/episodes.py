@@ -16,7 +16,7 @@ from stepwell.environments.tools import Toolbox
 from stepwell.errors import BadInput, RunFailed
 
 
-class World:
+class EnvironmentSpec:
     """A recipe's tools and environment."""
 
     def __init__(self, env: EnvConfig) -> None:
@@ -25,19 +25,19 @@ class World:
         self.kind = import_named(env.environment, "env.environment", modules, "class") if env.environment else None
         if self.kind and not all(callable(getattr(self.kind, name, None)) for name in ("reset", "step")):
             raise BadInput(f"env.environment: {env.environment} must be a class with the methods reset and step.")
-        self.answers = bool(env.tools or env.environment)
+        self.is_multi_turn = bool(env.tools or env.environment)
 
 
 class Episode:
     """One conversation, with its own instance of the environment."""
 
-    def __init__(self, world: World, row: Row, seed: int, where: str) -> None:
-        self._toolbox, self._where = world.toolbox, where
-        self._environment = call_user(world.kind, where) if world.kind else None
+    def __init__(self, env_spec: EnvironmentSpec, row: Row, seed: int, where: str) -> None:
+        self._toolbox, self._where = env_spec.toolbox, where
+        self._environment = call_user(env_spec.kind, where) if env_spec.kind else None
         self.prompt = self._reset(row, seed) or row.prompt if self._environment is not None else row.prompt
         self.reward = 0.0
 
-    def answer(self, reply: str) -> Messages:
+    def step(self, reply: str) -> Messages:
         """The response to a reply, or [] once the episode is over. A tool call does not reach the environment."""
         if results := self._toolbox.answer(reply):
             return [{"role": "tool", "content": result} for result in results]

@@ -18,8 +18,9 @@ import psutil
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments.output import Output, OutputLimit
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.reward_function import CallsStarted, SampleScore
-from stepwell.environments.rewards import Completion, Rewards, as_tags
+from stepwell.environments.rewards import Rewards, as_tags
 from stepwell.errors import BadInput, RewardRaised, StepwellError
 
 OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
@@ -35,7 +36,7 @@ class Grader:
         self._start()
 
     def score(self, samples: Sequence[Completion]) -> dict[str, list[Any]]:
-        """The tags of `Rewards.score`, and `timed_out`. A reply whose call timed out scores None."""
+        """The tags of `as_tags`, and `timed_out`. A reply whose call timed out scores None."""
         results, timed_out = {}, set[int]()
         for name, reward in zip(self._env.reward_names, self._env.rewards, strict=True):
             done: dict[int, SampleScore] = {}

@@ -10,11 +10,9 @@ from stepwell.configs.env import EnvConfig
 from stepwell.environments.built_in.base import BuiltIn
 from stepwell.environments.functions import import_reward
 from stepwell.environments.reward_arguments import Completion, RewardSignature
-from stepwell.environments.reward_function import CallsStarted, RewardFunction, SampleScore
+from stepwell.environments.reward_function import RewardFunction, SampleScore
 from stepwell.environments.reward_logs import metric_tag
 from stepwell.environments.rows import Row
-
-__all__ = ["Completion", "Rewards", "as_tags"]
 
 
 class Rewards:
@@ -23,7 +21,6 @@ class Rewards:
     def __init__(self, env: EnvConfig, extra: dict[str, Any]) -> None:
         modules: dict[str, ModuleType] = {}
         runner = asyncio.Runner()  # one event loop for all calls, since an async client is bound to its loop
-        self._env = env
         self.functions: dict[str, RewardFunction] = {}
         for name, reward in zip(env.reward_names, env.rewards, strict=True):
             signature = RewardSignature(reward, import_reward(reward.function, modules), extra)
@@ -37,15 +34,6 @@ class Rewards:
     def built_in(self) -> list[BuiltIn]:
         functions: list[object] = [each.signature.function for each in self.functions.values()]
         return [function for function in functions if isinstance(function, BuiltIn)]
-
-    def score(self, samples: Sequence[Completion]) -> dict[str, list[float | None]]:
-        """Scores in this process, where only a coroutine can be stopped at `env.timeout_s`. `Grader` stops any call."""
-        results = {}
-        for name, function in self.functions.items():
-            events: list[CallsStarted | SampleScore] = []
-            function.run(dict(enumerate(samples)), events.append)
-            results[name] = sorted(event for event in events if isinstance(event, SampleScore))
-        return as_tags(self._env, results)
 
 
 def as_tags(env: EnvConfig, results: dict[str, list[SampleScore]]) -> dict[str, list[float | None]]:

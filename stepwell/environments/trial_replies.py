@@ -6,7 +6,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from stepwell.environments.cells import as_text
-from stepwell.environments.rewards import Completion
+from stepwell.environments.reward_arguments import Completion
 
 # A correct grader may accept only one of these answer formats.
 _FORMS = (

@@ -51,7 +51,7 @@ class Claim:
         if not (is_same and end and end.state == "completed" and self.journal.model.is_dir()):
             return False
         step = self.journal.commits.last_number()
-        has_records = not step or bool(self.journal.commits.whole(step) and self.journal.seals.whole(step))
+        has_records = not step or bool(self.journal.commits.intact(step) and self.journal.seals.intact(step))
         return has_records and step == self.num_steps
 
     def begin(self, callback: Callback) -> None:

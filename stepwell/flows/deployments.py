@@ -87,7 +87,7 @@ def recipe_deployment(flow: Flow[..., Any], recipe: Recipe, owner: str) -> Deplo
     return Deployment(flow, registration)
 
 
-def give_form(deployment: RunnerDeployment) -> RunnerDeployment:
+def add_run_form(deployment: RunnerDeployment) -> RunnerDeployment:
     """Adds our run form to a deployment that the user's program made. Only a private attribute holds its schema."""
     config = deployment.parameters.get("config")
     if isinstance(config, Recipe):

@@ -17,7 +17,7 @@ from stepwell.dataplane.weights import Version
 from stepwell.errors import BadInput, Recoverable, RunFailed
 from stepwell.flows.inputs import Staged, stage_inputs
 from stepwell.flows.parameters import recipe_of_flow_run
-from stepwell.flows.prefect_client import UNREACHABLE, impatient
+from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
 from stepwell.flows.reporting.ending import reporting_final_state, skipped
 from stepwell.flows.run_queue import Skipped
 from stepwell.flows.session import ALGORITHMS, start_fleet
@@ -96,7 +96,7 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
         except Recoverable as error:
             raise RunFailed(f"gave up with recovery.max_attempts used up: {error}") from None
     evaluation = _measure(batch, recipe)
-    with suppress(*UNREACHABLE), impatient():
+    with suppress(*UNREACHABLE), short_timeouts():
         create_markdown_artifact(markdown.table(["", "value", "95% from", "to"], evaluation.rows()), "evaluation")
     return evaluation
 

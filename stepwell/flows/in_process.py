@@ -19,9 +19,9 @@ from stepwell.errors import RunFailed
 from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.home import running_servers
 from stepwell.flows.liveness import holding_liveness_lock, mark_crashed_runs
-from stepwell.flows.prefect_client import UNREACHABLE, deliver_reports, impatient, using
+from stepwell.flows.prefect_client import UNREACHABLE, flush_events_and_logs, short_timeouts, using
 from stepwell.flows.reporting.ending import STOPPED, reporting_final_state, stopped_if_unfinished
-from stepwell.flows.reporting.follower import Follower
+from stepwell.flows.reporting.poller import BackgroundPoller
 from stepwell.flows.services.prefect_server import PrefectApi
 from stepwell.records.views import RunResult
 from stepwell.tasks.callbacks import Callback
@@ -68,14 +68,14 @@ def run_in_process(
                     deployment, parameters=redact(parameters), name=name, state=Pending()
                 )
             flow_run.parameters = {}  # only in our copy: `drive` takes none
-            with holding_liveness_lock(flow_run.id), _stopping_on_cancel(flow_run.id, api), impatient(retries=2):
+            with holding_liveness_lock(flow_run.id), _stopping_on_cancel(flow_run.id, api), short_timeouts(retries=2):
                 run_flow(Flow(drive, name=flow.name, persist_result=False), flow_run, return_type="state")
         except UNREACHABLE as error:
             if not outcome.done():
                 raise RunFailed(f"Prefect at {redact(api.url)} did not take the run: {redact(str(error))}") from None
             callback.warn("Prefect did not answer, so its page does not show how this run ended.")
         finally:
-            deliver_reports(last_parent_task_run.get() if api.service else None)
+            flush_events_and_logs(last_parent_task_run.get() if api.service else None)
     if not outcome.done():
         raise RunFailed("Prefect did not start the flow run. It may have been cancelled in the UI.")
     return outcome.result()
@@ -89,13 +89,13 @@ def _stopping_on_cancel(flow_run_id: UUID, api: PrefectApi) -> Iterator[None]:
     def look() -> None:
         if api.service and not running_servers().prefect:  # a private server's runs show only in the UI of `up`
             return
-        with impatient(), get_client(sync_client=True) as client:
+        with short_timeouts(), get_client(sync_client=True) as client:
             state = client.read_flow_run(flow_run_id).state
         if state and (state.is_cancelling() or state.is_cancelled()) and not done.is_set():
             done.set()
             os.kill(os.getpid(), signal.SIGINT)
 
-    watcher = Follower(look, every_s=2)
+    watcher = BackgroundPoller(look, every_s=2)
     try:
         yield
     finally:

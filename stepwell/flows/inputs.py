@@ -105,9 +105,9 @@ def stage_inputs(
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
         callback.stage(f"Fetching {recipe.policy.model_name}")
-        has_goal = recipe.grpo.stop_at_validation_threshold is not None
+        has_goal = recipe.algorithm.stop_at_validation_threshold is not None
         if (recipe.logger.mlflow.promote_to or has_goal) and "validation" not in data:
-            key = "grpo.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
+            key = f"{recipe.algorithm.section}.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
             raise BadInput(f"{key} needs validation rows. Name them with data.validation=FILE.")
         model = _find_model_again(recipe, earlier, callback) if earlier else find_model(recipe)
         yield Staged(recipe, Inputs(model=model, data=data, reward_code=reward_code), folder)

@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 
 from prefect.runtime import deployment, flow_run
 
+from stepwell.flows.links import prefect_ui
 from stepwell.flows.prefect_client import in_subflow
 from stepwell.flows.reporting.ending import reporting_final_state
-from stepwell.flows.reporting.links import prefect_ui
 from stepwell.flows.reporting.page import PageArtifacts, PageLog
 from stepwell.flows.session import TimeLimitReached
 from stepwell.flows.step import finish, step
@@ -28,7 +28,7 @@ def train_to_the_end(run: Run, session: ExitStack, began: float) -> views.RunRes
         link = Link(address=prefect_ui(), id=str(flow_run.id), page=f"/runs/flow-run/{flow_run.id}", name=name)
         run.journal.prefect_links.append(link)
         run.callbacks.members.append(log)
-        log.opened(run.journal, run.plan.last_step)
+        log.on_open(run.journal, run.plan.last_step)
         run.callbacks.stage("Loading the model")
         clock = _TimeLimit(run.recipe.checkpointing.time_limit_s, began)
         while (committed := run.journal.commits.last_number()) < run.plan.last_step and not clock.is_up:

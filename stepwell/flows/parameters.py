@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from stepwell.configs import form
 from stepwell.configs.loader import merge, recipe_from
-from stepwell.configs.paths import anchor_paths
+from stepwell.configs.paths import resolve_paths
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.errors import BadInput
 from stepwell.flows.deployments import Registration
@@ -20,7 +20,7 @@ def recipe_of_call(config: Recipe | Settings, overrides: str | None) -> Recipe:
     """The recipe of a call with no deployment. What `config` leaves out takes its default."""
     lines = [line.strip() for line in (overrides or "").splitlines() if line.strip()]
     if isinstance(config, Recipe) and not lines:
-        return anchor_paths(config)
+        return resolve_paths(config)
     return recipe_from(to_jsonable_python(config, fallback=str), lines)
 
 

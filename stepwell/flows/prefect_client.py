@@ -19,7 +19,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
 
 from stepwell.flows.home import home
-from stepwell.flows.reporting.links import embedded_prefect_ui
+from stepwell.flows.links import embedded_prefect_ui
 from stepwell.flows.services.prefect_server import PrefectApi
 
 UNREACHABLE = (httpx.HTTPError, ConnectionError)
@@ -71,7 +71,7 @@ def _bypass_proxies(host: str) -> None:
 
 
 @contextmanager
-def impatient(retries: int = 0) -> Iterator[None]:
+def short_timeouts(retries: int = 0) -> Iterator[None]:
     """Shortens timeouts: by default a dead server blocks a call for over a minute. A busy one needs `retries`."""
     updates: dict[Any, Any] = {
         settings.PREFECT_CLIENT_MAX_RETRIES: retries,
@@ -85,7 +85,7 @@ def server_answers() -> bool:
     if not settings.get_current_settings().api.url:
         return False
     # With settings of its own, so that it is not the flow's client, whose timeout is long.
-    with impatient(), get_client({"timeout": httpx.Timeout(5, connect=2)}, sync_client=True) as client:
+    with short_timeouts(), get_client({"timeout": httpx.Timeout(5, connect=2)}, sync_client=True) as client:
         return client.api_healthcheck() is None
 
 
@@ -101,12 +101,12 @@ def in_subflow(flow_name: str, run_name: str, work: Callable[[], T]) -> T:
             raise
 
     if server_answers():
-        with suppress(*UNREACHABLE), impatient(retries=2):
+        with suppress(*UNREACHABLE), short_timeouts(retries=2):
             Flow(drive, name=flow_name, flow_run_name=run_name, persist_result=False)(return_state=True)
     return outcome.result() if outcome.done() else work()
 
 
-def deliver_reports(last_task_run: UUID | None) -> None:
+def flush_events_and_logs(last_task_run: UUID | None) -> None:
     """Flushes the task runs and logs that Prefect sends in the background, before a private server ends."""
     is_up = server_answers()
     _drain_events(timeout_s=10 if is_up else 0)
@@ -114,7 +114,7 @@ def deliver_reports(last_task_run: UUID | None) -> None:
         return
     APILogWorker.drain_all(timeout=3)
     deadline = time.monotonic() + 8
-    with suppress(*UNREACHABLE), impatient(), get_client(sync_client=True) as client:
+    with suppress(*UNREACHABLE), short_timeouts(), get_client(sync_client=True) as client:
         while last_task_run and time.monotonic() < deadline:
             with suppress(ObjectNotFound):
                 if (state := client.read_task_run(last_task_run).state) and state.is_final():

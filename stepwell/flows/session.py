@@ -52,7 +52,7 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         claim.begin(callbacks)
         stack.enter_context(_recording_the_end(journal))
         write_roster(journal, [])
-        callbacks.opened(journal, claim.num_steps)
+        callbacks.on_open(journal, claim.num_steps)
         views.enter_context(_logging_to(journal.logs / "driver.log"))
         if recipe.data_plane.backend == "mooncake":
             callbacks.warn(_OPEN_PORTS)
@@ -66,7 +66,7 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
 
 def catch_up_views(claim: Claim, callbacks: CallbackList) -> RunResult:
     """All that is left to do for a complete run: MLflow may have been down."""
-    callbacks.opened(claim.journal, claim.num_steps)
+    callbacks.on_open(claim.journal, claim.num_steps)
     with MlflowView(claim.journal, callbacks):
         return result(claim.journal)
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import RunFailed, StepwellError
 from stepwell.flows.home import tracking_server
-from stepwell.flows.prefect_client import UNREACHABLE, impatient, in_subflow
+from stepwell.flows.prefect_client import UNREACHABLE, in_subflow, short_timeouts
 from stepwell.flows.reporting.ending import reporting_final_state, skipped
 from stepwell.flows.retry import is_retry, refuse_lost_sweep
 from stepwell.flows.run_queue import Skipped
@@ -93,7 +93,7 @@ def sweep_in_flow(trials: list[Trial], folder: Path, callback: Callback) -> list
         standings.append(_train(trial, _run_dir(trial, folder), group, callback, began))
     standings.sort(key=lambda each: [(v is not None, v or 0) for v in (each.accuracy, each.reward)], reverse=True)
     ranking = markdown.table(HEADER, table_rows(standings))
-    with suppress(*UNREACHABLE), impatient():
+    with suppress(*UNREACHABLE), short_timeouts():
         create_markdown_artifact(ranking, "ranking")
     try:
         log_ranking(tracking_server(), trials[0].config.logger.mlflow.experiment_name, group, ranking)

@@ -14,7 +14,7 @@ from prefect.deployments.runner import RunnerDeployment
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact, redact_overrides
 from stepwell.flows.claim import claim_folder
-from stepwell.flows.deployments import give_form
+from stepwell.flows.deployments import add_run_form
 from stepwell.flows.launch import launch
 from stepwell.flows.liveness import hold_liveness_lock
 from stepwell.flows.loop import train_to_the_end
@@ -48,14 +48,14 @@ class TrainFlow(Flow[..., RunResult]):
 
     def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
         made: Any = super().to_deployment(*args, **kwargs)  # a coroutine, if the caller is one
-        return _give_form_later(made) if inspect.isawaitable(made) else give_form(made)
+        return _add_run_form_later(made) if inspect.isawaitable(made) else add_run_form(made)
 
     async def ato_deployment(self, *args: Any, **kwargs: Any) -> RunnerDeployment:
-        return await _give_form_later(super().ato_deployment(*args, **kwargs))
+        return await _add_run_form_later(super().ato_deployment(*args, **kwargs))
 
 
-async def _give_form_later(deployment: Awaitable[RunnerDeployment]) -> RunnerDeployment:
-    return give_form(await deployment)
+async def _add_run_form_later(deployment: Awaitable[RunnerDeployment]) -> RunnerDeployment:
+    return add_run_form(await deployment)
 
 
 class StandaloneTrainFlow(TrainFlow):

@@ -47,7 +47,7 @@ class ForkPoint:
             raise BadInput(f"{key}.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
 
     def parent(self, inputs: Inputs) -> Parent:
-        link = self.journal.mlflow_links.last_whole()
+        link = self.journal.mlflow_links.last_intact()
         return Parent(
             run_id=self.journal.header().run_id,
             folder=str(self.journal.folder),
@@ -62,7 +62,7 @@ class ForkPoint:
         if not parent or (parent.run_id, parent.step) != (self.journal.header().run_id, self.step):
             return False
         step = min(self.step, child.commits.last_number())
-        ours, theirs = self.journal.commits.whole(step), child.commits.whole(step)
+        ours, theirs = self.journal.commits.intact(step), child.commits.intact(step)
         return not (ours and theirs) or ours.fingerprint == theirs.fingerprint
 
     def was_being_copied_to(self, child: Journal) -> bool:
@@ -81,9 +81,9 @@ class ForkPoint:
             pairs.append((parent.validations, child.validations))
         for source, target in pairs:
             for step in source.numbers():
-                if step <= self.step and (record := source.whole(step)):
+                if step <= self.step and (record := source.intact(step)):
                     target.write(step, record)
-        for conditions in parent.conditions.all_whole():
+        for conditions in parent.conditions.all_intact():
             if self.step and conditions.time <= parent.commits[self.step].time:
                 child.conditions.append(conditions)
         theirs, ours = Batches(parent.folder), Batches(child.folder)

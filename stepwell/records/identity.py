@@ -26,7 +26,7 @@ def new_start(recipe: Recipe, inputs: Inputs) -> Start:
 
 
 def last_start(journal: Journal) -> Start:
-    if start := journal.starts.last_whole():
+    if start := journal.starts.last_intact():
         return start
     if (parent := journal.header().parent) and journal.commits.last_number() <= parent.step:
         raise BadInput(f"{journal.folder} is a fork that ended before it had begun. Run its `fork` command again.")
@@ -41,7 +41,7 @@ def last_start(journal: Journal) -> Start:
 
 def start_date(journal: Journal) -> date:
     """The day on which the run began, by the clock of that place. A fork has its parent's."""
-    start = journal.starts.last_whole()
+    start = journal.starts.last_intact()
     if start and "date" in start.inputs.model_fields_set:
         return start.inputs.date
     return date.fromtimestamp(journal.header().time)

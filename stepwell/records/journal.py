@@ -98,18 +98,18 @@ class Series(Generic[R]):
     def get(self, number: int) -> R | None:
         return self[number] if self.file(number).exists() else None
 
-    def whole(self, number: int) -> R | None:
+    def intact(self, number: int) -> R | None:
         """Like `get`, but a damaged record is read from its copy, or else counts as absent."""
         try:
             return self.get(number)
         except DamagedRecord as error:
             return self._journal.read_copy(error.file, self._kind)
 
-    def all_whole(self) -> list[R]:
-        return [record for record in map(self.whole, self.numbers()) if record]
+    def all_intact(self) -> list[R]:
+        return [record for record in map(self.intact, self.numbers()) if record]
 
-    def last_whole(self) -> R | None:
-        return next(filter(None, map(self.whole, reversed(self.numbers()))), None)
+    def last_intact(self) -> R | None:
+        return next(filter(None, map(self.intact, reversed(self.numbers()))), None)
 
     def last_number(self) -> int:
         return max(self.numbers(), default=0)
@@ -152,7 +152,7 @@ class Journal:
         self.mlflow_links = Series(self, "mlflow", Link)
         self.prefect_links = Series(self, "prefect", Link)
         self.left_out: set[Path] = set()
-        """The damaged records that `Series.whole` found no copy of."""
+        """The damaged records that `Series.intact` found no copy of."""
 
     @classmethod
     def existing(cls, folder: str | Path) -> "Journal":
@@ -227,7 +227,7 @@ class Journal:
         return self.seals[step].cursor if step else 0
 
     def metrics_of(self, step: int) -> dict[str, float]:
-        records = (self.commits.whole(step), self.validations.whole(step))
+        records = (self.commits.intact(step), self.validations.intact(step))
         return {name: value for record in records if record for name, value in record.metrics.items()}
 
     def before_and_after(self) -> tuple[Validation, Validation] | None:
@@ -237,11 +237,11 @@ class Journal:
 
     def inexact(self) -> str | None:
         """Why the weights may differ from an unbroken run's, if they may."""
-        return next((record.inexact for record in self.conditions.all_whole() if record.inexact), None)
+        return next((record.inexact for record in self.conditions.all_intact() if record.inexact), None)
 
     def ending(self) -> End | None:
         """How the newest driver ended."""
-        end = self.ends.last_whole()
+        end = self.ends.last_intact()
         return end if end and end.start >= self.starts.last_number() else None
 
     def remove_partials(self) -> None:

@@ -95,7 +95,7 @@ def _forget_conditions(journal: Journal, file: Path) -> None:
 
 def _rebuild_header(journal: Journal) -> Iterator[_Fix]:
     """Rebuilds `run.json`, unless the run is a fork: nothing else says where a fork goes on in the data."""
-    start, commit = journal.starts.whole(1), journal.commits.whole(1)
+    start, commit = journal.starts.intact(1), journal.commits.intact(1)
     with suppress(DamagedRecord):
         journal.header()
         return
@@ -114,9 +114,9 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
     """Rebuilds the last start from `recipe.yaml`, which is written just before it, or from an earlier start."""
     end, starts = journal.ends.last(), journal.starts
     number = max(starts.last_number(), end.start if end else 1)
-    if starts.whole(number) or not (starts.numbers() or journal.has_work()):
+    if starts.intact(number) or not (starts.numbers() or journal.has_work()):
         return
-    file, earlier, recipe = starts.file(number), starts.last_whole(), None
+    file, earlier, recipe = starts.file(number), starts.last_intact(), None
     with suppress(OSError, ValueError, yaml.YAMLError):
         recipe = Recipe.model_validate(yaml.safe_load(journal.recipe_file.read_bytes()))
 
@@ -143,7 +143,7 @@ def _roll_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
     """Sets aside a damaged commit or batch that nothing builds on yet, so that it is made again."""
     commits, batches = journal.commits, Batches(journal.folder)
     last, saved = commits.last_number(), max(Checkpoints(journal.folder).steps(), default=0)
-    if last > saved and not commits.whole(last):
+    if last > saved and not commits.intact(last):
         report = f"{commits.file(last)} was damaged. Step {last} is trained again, on the same batch."
         yield _Fix(report, partial(_set_aside, journal, commits.file(last)))
     finished = max(commits.last_number(), saved)

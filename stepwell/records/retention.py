@@ -17,8 +17,8 @@ def retained_steps(journal: Journal) -> list[int]:
     checkpoints, batches = set(Checkpoints(journal.folder).steps()), Batches(journal.folder)
     retained = [0]
     for step in journal.commits.numbers():
-        if (step in checkpoints or retained[-1] == step - 1) and journal.commits.whole(step):
-            seal = journal.seals.whole(step)
+        if (step in checkpoints or retained[-1] == step - 1) and journal.commits.intact(step):
+            seal = journal.seals.intact(step)
             retained += [step] if seal and (step in checkpoints or batches.has(seal)) else []
     return retained
 
@@ -32,9 +32,9 @@ def check_resumable(journal: Journal) -> None:
         return
     first = max([last + 1, *checkpoints])  # the way to `reached` begins here
     for step in range(first, reached + 1):
-        if not (seal := journal.seals.whole(step)):
+        if not (seal := journal.seals.intact(step)):
             raise beyond_repair(journal, journal.seals.file(step), step)
-        if not journal.commits.whole(step):
+        if not journal.commits.intact(step):
             raise beyond_repair(journal, journal.commits.file(step), step)
         if step not in checkpoints and not batches.has(seal):
             raise beyond_repair(journal, batches.file(step, seal.digest), step)

@@ -72,11 +72,11 @@ def write_roster(journal: Journal, workers: list[WorkerInfo]) -> None:
 
 def status(journal: Journal) -> dict[str, Any]:
     running = lock.is_held(journal.folder / lock.LOCK)
-    end, commit, inexact = journal.ending(), journal.commits.last_whole(), journal.inexact()
+    end, commit, inexact = journal.ending(), journal.commits.last_intact(), journal.inexact()
     workers = []
     with suppress(FileNotFoundError, DamagedRecord):
         workers = read_record(journal.folder / _ROSTER, Roster).workers if running else []
-    mlflow, prefect = journal.mlflow_links.last_whole(), journal.prefect_links.last_whole()
+    mlflow, prefect = journal.mlflow_links.last_intact(), journal.prefect_links.last_intact()
     state, message = (
         (end.state, end.message) if end else ("failed", "its driver was killed, or could not write how it ended")
     )
@@ -88,7 +88,7 @@ def status(journal: Journal) -> dict[str, Any]:
         "exact": inexact is None,
         "inexact_because": inexact,
         "workers": [worker.model_dump() for worker in workers],
-        "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries.all_whole()],
+        "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries.all_intact()],
         "mlflow": {"tracking_uri": mlflow and mlflow.address, "run_id": mlflow and mlflow.id},
         "prefect": {"flow_run_id": prefect and prefect.id},
     }
@@ -107,7 +107,7 @@ def metrics(journal: Journal) -> Iterator[dict[str, Any]]:
 
 
 def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
-    seal, batches = journal.seals.whole(step) or journal.seals.get(step), Batches(journal.folder)
+    seal, batches = journal.seals.intact(step) or journal.seals.get(step), Batches(journal.folder)
     if seal is None:
         last = journal.seals.last_number()
         held = f"Choose a step from 1 to {last}." if last else "It has none yet."

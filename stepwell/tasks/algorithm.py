@@ -20,7 +20,7 @@ class Collected(NamedTuple):
     batch: KVBatchMeta
     """Sealed with all its columns and tags, which must be all that the loss needs: replay reads nothing else.
 
-    Every batch has the columns `row`, `prompt_ids`, `completion_ids` and `completion`, and the tag `group`.
+    Every batch has the columns `row`, `prompt`, `prompt_ids`, `completion` and `completion_ids`, and the tag `group`.
     """
     metrics: dict[str, float]
     rows_used: int

@@ -16,16 +16,16 @@ class Callback:
     def warn(self, text: str) -> None:
         pass
 
-    def opened(self, journal: Journal, num_steps: int) -> None:
+    def on_open(self, journal: Journal, num_steps: int) -> None:
         """The run's folder is known, and this driver holds its lock."""
 
-    def committed(self, commit: Commit) -> None:
+    def on_commit(self, commit: Commit) -> None:
         pass
 
-    def validated(self, validation: Validation) -> None:
+    def on_validation(self, validation: Validation) -> None:
         pass
 
-    def checkpointed(self, step: int) -> None:
+    def on_checkpoint(self, step: int) -> None:
         pass
 
 
@@ -47,18 +47,18 @@ class CallbackList(Callback):
         for member in self.members:
             member.warn(text)
 
-    def opened(self, journal: Journal, num_steps: int) -> None:
+    def on_open(self, journal: Journal, num_steps: int) -> None:
         for member in self.members:
-            member.opened(journal, num_steps)
+            member.on_open(journal, num_steps)
 
-    def committed(self, commit: Commit) -> None:
+    def on_commit(self, commit: Commit) -> None:
         for member in self.members:
-            member.committed(commit)
+            member.on_commit(commit)
 
-    def validated(self, validation: Validation) -> None:
+    def on_validation(self, validation: Validation) -> None:
         for member in self.members:
-            member.validated(validation)
+            member.on_validation(validation)
 
-    def checkpointed(self, step: int) -> None:
+    def on_checkpoint(self, step: int) -> None:
         for member in self.members:
-            member.checkpointed(step)
+            member.on_checkpoint(step)

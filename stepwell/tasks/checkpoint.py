@@ -22,7 +22,7 @@ def checkpoint_and_validate(run: Run, version: Version, *, is_last: bool = False
         validate(run, version)
     if step in run.checkpoints.steps():
         prune(run.journal, run.recipe.checkpointing)  # after validation, whose result ranks the checkpoint
-        run.callbacks.checkpointed(step)
+        run.callbacks.on_checkpoint(step)
 
 
 def ensure_checkpoint(run: Run, step: int) -> None:

@@ -36,7 +36,7 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
     run.journal.commits.write(step, record)
     run.fleet.traffic.clear()
     run.plan.update_last_step(step)
-    run.callbacks.committed(record)
+    run.callbacks.on_commit(record)
     run.algorithm.check_step(run, record)
 
 

@@ -23,7 +23,7 @@ def validate(run: Run, version: Version) -> None:
     method = validation_method(run.recipe, run.inputs)
     record = Validation(step=step, method=method, metrics=metrics, shown=samples_to_show(run, batch))
     run.journal.validations.write(step, record)
-    run.callbacks.validated(record)
+    run.callbacks.on_validation(record)
     planned = run.plan.last_step
     run.plan.update_last_step(step)
     if run.plan.last_step < planned:

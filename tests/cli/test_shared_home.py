@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from stepwell.flows.services.prefect_server import is_healthy
-from stepwell.flows.services.up import mlflow_runs_page
+from stepwell.flows.up.supervise import mlflow_runs_page
 from stepwell.records import lock
 from stepwell.tasks.callbacks import Callback
 from tests.project import descendants, mlflow_of, mlflow_steps, wait_until

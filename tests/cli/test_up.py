@@ -186,7 +186,7 @@ def test_a_run_whose_processes_are_all_killed_turns_crashed_and_cancel_frees_the
     flow_run = up.api(f"deployments/{up.api('deployments/name/train/recipe')['id']}/create_flow_run")["id"]
     journal = up.journal_of(flow_run)
     wait_until(lambda: 1 in journal.commits)
-    (runner,) = up.processes_named("flows.services.runner")
+    (runner,) = up.processes_named("flows.up.runner")
     for process in [runner, *runner.children(recursive=True)]:
         with suppress(psutil.Error):
             process.kill()

@@ -129,7 +129,9 @@ def test_keys_are_write_once_and_a_new_attempt_takes_new_ones(client, meta):
 
 def test_meta_is_immutable_and_its_parts_join_again(meta):
     tagged = meta.with_tags({"reward": [1, 2, 3, 4]})
-    joined = pickle.loads(pickle.dumps(KVBatchMeta.concat([tagged.slice(2, 9), tagged.subset([1, 0])])))
+    joined = pickle.loads(
+        pickle.dumps(KVBatchMeta.concat([tagged.subset(range(2, len(tagged))), tagged.subset([1, 0])]))
+    )
     assert (joined.tags["reward"], joined.reply_lengths) == ((3, 4, 2, 1), (3, 1, 0, 2))
     assert "reward" not in meta.tags
     with pytest.raises(AttributeError):

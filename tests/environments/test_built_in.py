@@ -1,9 +1,10 @@
 import pytest
 
 from stepwell.configs.env import EnvConfig
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised
+from tests.rewards import Rewards
 
 LONG = "Let me think about 12 more things.\n" * 3000
 

@@ -6,8 +6,9 @@ from decimal import Decimal
 import pytest
 
 from stepwell.configs.env import EnvConfig
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
+from tests.rewards import Rewards
 
 
 def score(function, reply, answer=None, prefix="", columns=None, **args):

@@ -8,7 +8,7 @@ import pytest
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments.grader import Grader
-from stepwell.environments.rewards import Completion
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised, RunFailed
 

@@ -7,9 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stepwell.configs.env import EnvConfig
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.errors import RewardRaised
+from tests.rewards import Rewards
 
 
 class Echo(BaseHTTPRequestHandler):

@@ -7,10 +7,11 @@ import pytest
 from stepwell.configs.env import EnvConfig
 from stepwell.environments import math_reward
 from stepwell.environments.grader import Grader
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.reward_logs import MAX_METRICS
-from stepwell.environments.rewards import Completion, Rewards
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised, RunFailed
+from tests.rewards import Rewards
 
 SAMPLES = [
     Completion(Row(line, "Q", "4", {"task": task}), "rows.jsonl", text, ids)

@@ -5,9 +5,10 @@ from math_verify.errors import TimeoutException
 
 from stepwell.configs.env import EnvConfig
 from stepwell.environments import math_reward
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised, RunFailed
+from tests.rewards import Rewards
 
 SAMPLES = [
     Completion(Row(3, "Q", "4", {"question": "Q", "level": 2}), "rows.jsonl", "4", [1, 2]),

@@ -55,7 +55,7 @@ def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):
     with theirs._service:
         recipe = project.recipe(KL, "data_plane.backend=mooncake", f"data_plane.mooncake.master={master}")
         runtime = train(recipe, project.run_dir)
-        assert runtime.count("store.start_master") == 0 and library.answers(master)
+        assert runtime.count("store.start_master") == 0 and library.is_listening(master)
     assert final_state(project.run_dir) == final_state(simple.run_dir)
 
 

@@ -25,9 +25,9 @@ from stepwell.flows.deployments import register, terminal_deployment
 from stepwell.flows.home import home
 from stepwell.flows.launch import launch
 from stepwell.flows.prefect_client import environment_for
-from stepwell.flows.services.deploy import deploy
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
+from stepwell.flows.up.deploy import deploy
 from stepwell.records import lock
 from stepwell.records.identity import recipe_of
 from stepwell.records.journal import Journal

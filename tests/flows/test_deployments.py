@@ -19,8 +19,8 @@ from prefect.types.entrypoint import EntrypointType
 from stepwell.configs.loader import load_recipe, merge
 from stepwell.configs.recipe import Recipe
 from stepwell.flows.deployments import register, terminal_deployment
-from stepwell.flows.services.deploy import deploy
 from stepwell.flows.train import train
+from stepwell.flows.up.deploy import deploy
 from tests.project import wait_until
 
 NIGHTLY, LATER = "schedule.cron=0 2 * * *", "schedule.cron=0 3 * * *"

@@ -23,7 +23,7 @@ def test_events_that_a_dead_server_has_not_taken_are_dropped_and_not_sent_at_exi
     for name in ("first", "second", "third"):
         worker.send(Event(event=name, resource={"prefect.resource.id": "run"}))
     assert is_sending.wait(60)
-    prefect_client.deliver_reports(None)
+    prefect_client.flush_events_and_logs(None)
     may_return.set()
     worker.drain()  # as Prefect does at exit
     assert sent == ["first"]

@@ -12,8 +12,8 @@ from prefect import Flow, get_client
 
 from stepwell.errors import BadInput
 from stepwell.flows.home import Servers, holding_up_lock, write_servers
-from stepwell.flows.prefect_client import environment_for, impatient, server_answers, using
-from stepwell.flows.reporting.links import prefect_ui
+from stepwell.flows.links import prefect_ui
+from stepwell.flows.prefect_client import environment_for, server_answers, short_timeouts, using
 from stepwell.flows.services import prefect_server as servers
 from stepwell.flows.services.prefect_server import external_server, prefect_api
 from stepwell.flows.services.prefect_settings import configured_server
@@ -141,7 +141,7 @@ def test_our_server_gets_nothing_that_was_meant_for_another(prefect_server, conf
     configure({"PREFECT_API_KEY": KEY, "PREFECT_CLIENT_CUSTOM_HEADERS": headers, **others})
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "elsewhere")
-    with using(prefect_server), impatient(), get_client(sync_client=True) as client:
+    with using(prefect_server), short_timeouts(), get_client(sync_client=True) as client:
         assert "hunter" not in str(client.hello().request.headers.raw)
         assert Flow(lambda: 7, name="seven", persist_result=False)() == 7
         env = environment_for(prefect_server)

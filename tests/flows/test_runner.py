@@ -12,7 +12,7 @@ from prefect.client.orchestration import PrefectClient
 from prefect.runner._state_proposer import StateProposer
 from prefect.states import Cancelling, Completed, Failed, Running, Scheduled
 
-from stepwell.flows.services import runner
+from stepwell.flows.up import runner
 
 
 @pytest.fixture(autouse=True)

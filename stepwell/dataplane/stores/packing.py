@@ -20,18 +20,18 @@ def by_shard(keys: Iterable[str], count: int) -> dict[int, list[str]]:
 
 def plan_buffers(keys: Iterable[str], values: Mapping[str, Encoded]) -> Iterator[Buffer]:
     """Lays the values out in buffers that have no content yet. A value above `BUFFER_BYTES` gets one of its own."""
-    places: dict[str, tuple[int, int]] = {}
+    offsets: dict[str, tuple[int, int]] = {}
     end = 0
     for key in keys:
-        if places and end + values[key].size > BUFFER_BYTES:
-            yield Buffer(None, end, places)
-            places, end = {}, 0
+        if offsets and end + values[key].size > BUFFER_BYTES:
+            yield Buffer(None, end, offsets)
+            offsets, end = {}, 0
         start = end + -end % ALIGNMENT
-        places[key] = start, (end := start + values[key].size)
-    yield Buffer(None, end, places)
+        offsets[key] = start, (end := start + values[key].size)
+    yield Buffer(None, end, offsets)
 
 
 def fill(buffer: Buffer, values: Mapping[str, Encoded], into: Bytes) -> Bytes:
-    for key, (start, end) in buffer.places.items():
+    for key, (start, end) in buffer.offsets.items():
         values[key].write(into[start:end])
     return into

@@ -32,7 +32,7 @@ class Buffer(NamedTuple):
     content: Any
     """The bytes, or the buffer's key in Mooncake. None if there is only `ref`."""
     size: int
-    places: dict[str, tuple[int, int]]
+    offsets: dict[str, tuple[int, int]]
     """The start and end offset of each key's value."""
     ref: SharedRef | None = None
 
@@ -57,7 +57,7 @@ class StoreShard:
 
     def put(self, buffers: Sequence[Buffer]) -> None:
         """Stores all of the buffers, or none."""
-        if taken := [key for buffer in buffers for key in buffer.places if key in self._numbers]:
+        if taken := [key for buffer in buffers for key in buffer.offsets if key in self._numbers]:
             raise AlreadyWritten(f"{taken[0]} is already written")
         size = sum(buffer.size for buffer in buffers)
         if self._bytes + size > self._capacity:
@@ -67,7 +67,7 @@ class StoreShard:
             )
         for buffer in buffers:
             self.buffers[number := next(self._counter)] = buffer
-            self._numbers |= dict.fromkeys(buffer.places, number)
+            self._numbers |= dict.fromkeys(buffer.offsets, number)
         self._bytes += size
         self._peak_bytes = max(self._peak_bytes, self._bytes)
 
@@ -82,18 +82,18 @@ class StoreShard:
         wanted: dict[int, dict[str, tuple[int, int]]] = {}
         for key in keys:
             number = self._numbers[key]
-            wanted.setdefault(number, {})[key] = self.buffers[number].places[key]
+            wanted.setdefault(number, {})[key] = self.buffers[number].offsets[key]
         found = []
-        for number, places in wanted.items():
+        for number, offsets in wanted.items():
             content, size, every, ref = self.buffers[number]
             if not isinstance(content, np.ndarray):
-                found.append(Buffer(content, size, places, ref))
-            elif ref and with_refs and 2 * sum(end - start for start, end in places.values()) > size:
-                found.append(Buffer(None, size, places, ref))
-            elif len(places) == len(every):
-                found.append(Buffer(content, size, places))
+                found.append(Buffer(content, size, offsets, ref))
+            elif ref and with_refs and 2 * sum(end - start for start, end in offsets.values()) > size:
+                found.append(Buffer(None, size, offsets, ref))
+            elif len(offsets) == len(every):
+                found.append(Buffer(content, size, offsets))
             else:
-                found += [Buffer(content[a:b], b - a, {key: (0, b - a)}) for key, (a, b) in places.items()]
+                found += [Buffer(content[a:b], b - a, {key: (0, b - a)}) for key, (a, b) in offsets.items()]
         return found
 
     def copy(self, keys: Sequence[str]) -> list[Buffer]:

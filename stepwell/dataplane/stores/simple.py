@@ -41,7 +41,7 @@ class SimpleStore:
             try:
                 found = _unpack(buffers)
             except DataLost:  # the writer is gone, and the shard may have kept the bytes
-                wanted = [key for buffer in buffers for key in buffer.places]
+                wanted = [key for buffer in buffers for key in buffer.offsets]
                 found = _unpack(self.shards.call("copy", {number: wanted})[number])
             yield from found.items()
 
@@ -57,5 +57,5 @@ def _unpack(buffers: Sequence[Buffer]) -> dict[str, Bytes]:
     found: dict[str, Bytes] = {}
     for buffer in buffers:
         content = buffer.ref.read() if buffer.ref else buffer.content
-        found |= {key: content[start:end] for key, (start, end) in buffer.places.items()}
+        found |= {key: content[start:end] for key, (start, end) in buffer.offsets.items()}
     return found

@@ -13,7 +13,7 @@ from typing import Self
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
 from stepwell.flows.home import home, tracking_server
-from stepwell.flows.reporting.follower import Follower
+from stepwell.flows.reporting.poller import BackgroundPoller
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
 from stepwell.records.tracking.abandoned import end_abandoned_run, holding_marker, stale_markers
@@ -97,9 +97,10 @@ class MlflowView(Callback):
         self._warned: dict[str, str] = {}
         """The warning that each failing part has given. Only a new outage is warned of a second time."""
         self._parts = [
-            (name, Follower(partial(self._log_part, name, log), max_backoff_s=_MAX_BACKOFF_S)) for name, log in _PARTS
+            (name, BackgroundPoller(partial(self._log_part, name, log), max_backoff_s=_MAX_BACKOFF_S))
+            for name, log in _PARTS
         ]
-        self._metrics = Follower(self._log_metrics, every_s=PERIOD_S)
+        self._metrics = BackgroundPoller(self._log_metrics, every_s=PERIOD_S)
 
     def __enter__(self) -> Self:
         return self
@@ -121,13 +122,13 @@ class MlflowView(Callback):
                 f"MLflow lacks {what}. When the cause is fixed, `stepwell resume {self._journal.quoted}` adds the rest."
             )
 
-    def committed(self, commit: Commit) -> None:
+    def on_commit(self, commit: Commit) -> None:
         self._metrics.notify()
 
-    def validated(self, validation: Validation) -> None:
+    def on_validation(self, validation: Validation) -> None:
         self._metrics.notify()
 
-    def checkpointed(self, step: int) -> None:
+    def on_checkpoint(self, step: int) -> None:
         self._metrics.notify()
 
     def _log_metrics(self) -> None:

@@ -8,9 +8,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from stepwell.flows.prefect_client import impatient
-from stepwell.flows.reporting.follower import Follower
-from stepwell.flows.reporting.links import mlflow_ui
+from stepwell.flows.links import mlflow_ui
+from stepwell.flows.prefect_client import short_timeouts
+from stepwell.flows.reporting.poller import BackgroundPoller
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
@@ -34,15 +34,15 @@ class PageLog(Callback):
     def note(self, text: str) -> None:
         self._logger.info(text)
 
-    def opened(self, journal: Journal, num_steps: int) -> None:
+    def on_open(self, journal: Journal, num_steps: int) -> None:
         self._num_steps = num_steps
         self.note(f"Run folder: {journal.folder} ({journal.commits.last_number()} of {num_steps} steps done)")
 
-    def committed(self, commit: Commit) -> None:
+    def on_commit(self, commit: Commit) -> None:
         figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in _IN_LOG.items() if name in commit.metrics)
         self.note(f"step {commit.step}/{self._num_steps}: {', '.join(figures)}")
 
-    def validated(self, validation: Validation) -> None:
+    def on_validation(self, validation: Validation) -> None:
         figures = (f"{name.removeprefix('validation/')} {value:.3g}" for name, value in validation.metrics.items())
         self.note(f"validation at step {validation.step}: {', '.join(figures)}")
 
@@ -58,7 +58,7 @@ class PageArtifacts:
         self._has_linked = False
 
     def __enter__(self) -> Self:
-        self._follower = Follower(self._update, every_s=4)
+        self._follower = BackgroundPoller(self._update, every_s=4)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,7 +77,7 @@ class PageArtifacts:
             wanted["summary"] = "markdown", summary(journal)
         if not (changed := {key: each for key, each in wanted.items() if self._sent.get(key) != each[1]}):
             return  # making a client takes long enough to disturb a model that has all the cores
-        with impatient(), get_client(sync_client=True) as client:
+        with short_timeouts(), get_client(sync_client=True) as client:
             if self._ids is None:  # after Retry, the flow run has its artifacts already
                 found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [self._flow_run_id]}))
                 self._ids = {str(artifact.key): artifact.id for artifact in found}

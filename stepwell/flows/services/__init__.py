@@ -1,1 +1,1 @@
-"""The Prefect and MLflow servers and the runner that stepwell starts itself."""
+"""The Prefect and MLflow servers that stepwell starts itself."""

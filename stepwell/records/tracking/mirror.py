@@ -100,13 +100,13 @@ class Mirror:
         while True:
             step = self._logged[tag]
             # The commit is read first: once it exists, so does any validation of the step before it.
-            has_next, validation = step + 1 in self._journal.commits, self._journal.validations.whole(step)
+            has_next, validation = step + 1 in self._journal.commits, self._journal.validations.intact(step)
             if validation and step >= self._next_validation[tag]:
                 write(validation)
                 self._next_validation[tag] = step + 1
             if not has_next:
                 return
-            if is_wanted(step + 1) and (commit := self._journal.commits.whole(step + 1)):
+            if is_wanted(step + 1) and (commit := self._journal.commits.intact(step + 1)):
                 write(commit)
                 log(self._client, self._run_id, {tag: commit.step})
             self._logged[tag] = step + 1
@@ -132,5 +132,5 @@ class Mirror:
     def _samples_of(self, record: Commit | Validation) -> tuple[str, list[ShownSample]]:
         if isinstance(record, Validation):
             return "validation", record.shown
-        seal = self._journal.seals.whole(record.step)
+        seal = self._journal.seals.intact(record.step)
         return "rollouts", seal.shown if seal else []

@@ -20,7 +20,7 @@ _LONGEST = 5000
 
 def link_to_prefect(client: "MlflowClient", run_id: str, journal: Journal) -> None:
     """Links to the newest flow run, and takes the last name that a flow run was given."""
-    if not (links := journal.prefect_links.all_whole()):
+    if not (links := journal.prefect_links.all_intact()):
         return
     run = client.get_run(run_id)
     tags, link = run.data.tags, links[-1]

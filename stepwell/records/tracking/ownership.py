@@ -30,7 +30,7 @@ def owner_tags(journal: Journal) -> dict[str, str]:
 def own_run(client: "MlflowClient", runs: list[Any], journal: Journal) -> Any:
     """Of the MLflow runs that this journal names by id or link, the one that it may continue, if any."""
     here, ids = owner_tags(journal), {run.info.run_id for run in runs}
-    linked = [link.id for link in journal.mlflow_links.all_whole() if link.id in ids]
+    linked = [link.id for link in journal.mlflow_links.all_intact() if link.id in ids]
     left_behind = set(linked) - set(linked[-1:])
     runs = [run for run in runs if run.info.run_id not in left_behind and _shares_history(client, run, journal, here)]
     runs.sort(key=lambda run: (_was_logged_from(run, here), _start_number(run), run.info.run_id in linked))
@@ -58,16 +58,16 @@ def _shares_history(client: "MlflowClient", run: Any, journal: Journal, here: di
     # In the very same folder, a start or a commit that differs was damaged, and is made again.
     is_same_folder = _matches(run, here, FOLDER_TAG, _HOST_TAG, _INODE_TAG)
     if (number := _start_number(run)) and not is_same_folder:
-        start = journal.starts.whole(number)
+        start = journal.starts.intact(number)
         if not start or run.data.tags[START_TAG] != f"{number} {start.time}":
             return False
     points = {(point.step, point.timestamp) for point in client.get_metric_history(run.info.run_id, _IN_EVERY_COMMIT)}
     if not points:
         return True
     step, stamp = max(points)
-    if (commit := journal.commits.whole(step)) and (step, int(commit.time * 1000)) in points:
+    if (commit := journal.commits.intact(step)) and (step, int(commit.time * 1000)) in points:
         return True
-    seal = journal.seals.whole(step)
+    seal = journal.seals.intact(step)
     return is_same_folder and seal is not None and int(seal.time * 1000) <= stamp
 
 

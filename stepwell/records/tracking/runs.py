@@ -27,7 +27,7 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
     """Finds the run by its tags, so that neither a kill before the link is written nor a lost link makes a second."""
     header, settings = journal.header(), recipe_of(last_start(journal)).logger.mlflow
     experiment = server.experiment_id(client, settings.experiment_name)
-    candidates, link = _search(client, experiment, header.run_id), journal.mlflow_links.last_whole()
+    candidates, link = _search(client, experiment, header.run_id), journal.mlflow_links.last_intact()
     if not candidates and link and link.id.isalnum():  # a header that was rebuilt has a new id
         candidates = list(client.search_runs([experiment], f"attributes.run_id = '{link.id}'"))
     if not (run := own_run(client, candidates, journal)):

@@ -14,7 +14,7 @@ from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.dataplane.meta import Columns, KVBatchMeta, SampleKey
 from stepwell.dataplane.weights import Version, pull_weights
 from stepwell.environments.datasets import Dataset
-from stepwell.environments.episodes import Episode, World
+from stepwell.environments.episodes import EnvironmentSpec, Episode
 from stepwell.environments.prompts import Prompter
 from stepwell.environments.rows import Row
 from stepwell.environments.sources import Split
@@ -51,8 +51,8 @@ class GeneratorWorker(Worker):
             self.backend.sleep()
         if self._policy.generation.backend == "transformers" and not torch.cuda.is_available():
             keep_freed_memory(large_blocks=False)
-        self._world = World(with_local_code(setup.recipe, setup.code).env)
-        self._prompter = Prompter(folder, self._policy.tokenizer, self._world.toolbox.schemas, setup.inputs.date)
+        self._env_spec = EnvironmentSpec(with_local_code(setup.recipe, setup.code).env)
+        self._prompter = Prompter(folder, self._policy.tokenizer, self._env_spec.toolbox.schemas, setup.inputs.date)
         self._system_prompts = {each.name: each.system_prompt for each in setup.recipe.data.datasets}
         self._stop_ids = self._prompter.end_ids | set(self._policy.generation.stop_token_ids)
         self._datasets = {split: Dataset(Journal(setup.run_folder).data, split) for split in setup.inputs.data}
@@ -109,7 +109,7 @@ class GeneratorWorker(Worker):
             "dataset": [rows[group].dataset for group, _, _ in samples],
             "finish_reason": [each.finish_reason for _, _, each in samples],
         }
-        if self._world.answers:
+        if self._env_spec.is_multi_turn:
             tags["generated"] = [sum(each.is_generated) for _, _, each in samples]
             tags["turns"] = [len(each.replies) for _, _, each in samples]
         return KVBatchMeta(
@@ -123,7 +123,7 @@ class GeneratorWorker(Worker):
     def _begin(self, row: Row, request: GroupRequest, split: Split) -> tuple[str, list[Conversation]]:
         """The whole group meets the same environment, or its rewards could not be compared."""
         where = f"{self.setup.inputs.data[split].source_of(row)}, line {row.line}"
-        episodes = [Episode(self._world, row, request.seeds[0] % 2**32, where) for _ in request.seeds]
+        episodes = [Episode(self._env_spec, row, request.seeds[0] % 2**32, where) for _ in request.seeds]
         if any(episode.prompt != episodes[0].prompt for episode in episodes):
             raise RunFailed(f"the environment's reset gave different prompts for {where}. Draw only from its `seed`.")
         prompt, system_prompt = episodes[0].prompt, self._system_prompts[row.dataset]
@@ -161,7 +161,7 @@ class GeneratorWorker(Worker):
             "completion_ids": [np.array(each.ids, np.int32) for each in group],
             "sampler_logprobs": [np.array(each.logprobs, np.float32) for each in group],
         }
-        if self._world.answers:
+        if self._env_spec.is_multi_turn:
             columns["is_generated"] = [np.array(each.is_generated) for each in group]
             columns["turns"] = [each.turns for each in group]
             columns["environment_reward"] = [each.episode.reward for each in group]

@@ -23,7 +23,7 @@ from stepwell.workers.models.source import check_unchanged, same_model_in
 def export_step(
     journal: Journal, step: int, folder: Path, adapter: bool, warn: Callable[[str], None], dtype: str | None = None
 ) -> None:
-    start, conditions = last_start(journal), journal.conditions.last_whole()
+    start, conditions = last_start(journal), journal.conditions.last_intact()
     inputs = start.inputs.model_copy(update={"model": _starting_model(journal, start.inputs.model)})
     threads = int(conditions.facts["threads"]) if conditions and conditions.facts else None  # rounding depends on it
     recipe = recipe_of(start)

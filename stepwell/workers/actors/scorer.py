@@ -5,7 +5,7 @@ from typing import Any
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
 from stepwell.environments.grader import Grader
-from stepwell.environments.rewards import Completion
+from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.environments.sources import Split
 from stepwell.records.batches import Batch, Batches

@@ -5,7 +5,7 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
-from stepwell.dataplane.stores.mooncake.library import answers, import_mooncake
+from stepwell.dataplane.stores.mooncake.library import import_mooncake, is_listening
 from stepwell.dataplane.stores.mooncake.owner import SegmentOwner
 from stepwell.dataplane.stores.mooncake.store import Segment
 from stepwell.dataplane.stores.shard import StoreShard, SweepResult
@@ -34,7 +34,7 @@ class StoreWorker:
         command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={metrics_port}", "--enable_metric_reporting=false"]
         log = Journal(self._setup.run_folder).logs / "mooncake-master.log"
         self._service = Service("Mooncake's master", command, os.environ, log, grace_s=0)
-        self._service.wait_until(lambda: answers(f"{address}:{port}"))
+        self._service.wait_until(lambda: is_listening(f"{address}:{port}"))
         return f"{address}:{port}"
 
     def mount_segment(self, master: str, address: str) -> Segment:
@@ -42,7 +42,7 @@ class StoreWorker:
         return self._owner.segment
 
     def check_health(self) -> None:
-        if self._master and self._owner and not (answers(self._master) and self._owner.is_connected()):
+        if self._master and self._owner and not (is_listening(self._master) and self._owner.is_connected()):
             raise Gone("lost Mooncake's master")
 
     def sweep(self, prefix: str) -> SweepResult:

@@ -14,7 +14,7 @@ from stepwell.configs.yaml_values import first_line
 from stepwell.dataplane.capacity import check_capacity
 from stepwell.dataplane.stores.mooncake.library import import_mooncake
 from stepwell.environments.datasets import Dataset
-from stepwell.environments.episodes import World
+from stepwell.environments.episodes import EnvironmentSpec
 from stepwell.environments.rewards import Rewards
 from stepwell.errors import BadInput
 from stepwell.records.schema import Inputs
@@ -38,18 +38,19 @@ def preflight(
 
     A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
     """
-    rewards, world = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}, World(recipe.env)
+    rewards = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}
+    env_spec = EnvironmentSpec(recipe.env)
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
     from stepwell.workers.checks import reward_trials
     from stepwell.workers.checks.rows import RowChecks
 
-    prompter, config = _open_model(inputs, recipe, world)
+    prompter, config = _open_model(inputs, recipe, env_spec)
     _check_backends(recipe, Path(inputs.model.folder))
     _check_data_plane(recipe, Path(inputs.model.folder))
     if not inputs.data:
         return {}
-    checks, limit = RowChecks(recipe, rewards, world, prompter), recipe.policy.max_total_sequence_length
+    checks, limit = RowChecks(recipe, rewards, env_spec, prompter), recipe.policy.max_total_sequence_length
     longest = (lengths := checks.lengths(inputs, data))["max"]
     # Rotary positions go on past the trained length. A table of learned ones just ends.
     positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
@@ -69,7 +70,7 @@ def preflight(
     return found
 
 
-def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter", Any]:
+def _open_model(inputs: Inputs, recipe: Recipe, env_spec: EnvironmentSpec) -> tuple["Prompter", Any]:
     from transformers import AutoConfig
 
     from stepwell.environments.prompts import Prompter
@@ -79,7 +80,7 @@ def _open_model(inputs: Inputs, recipe: Recipe, world: World) -> tuple["Prompter
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         check_model(config, folder)
-        prompter = Prompter(folder, recipe.policy.tokenizer, world.toolbox.schemas, inputs.date)
+        prompter = Prompter(folder, recipe.policy.tokenizer, env_spec.toolbox.schemas, inputs.date)
         check_weights(config, folder)
     except BadInput:
         raise

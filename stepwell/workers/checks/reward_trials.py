@@ -13,7 +13,8 @@ from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import Dataset, DatasetInfo
 from stepwell.environments.grader import Grader
 from stepwell.environments.prompts import Prompter
-from stepwell.environments.rewards import Completion, Rewards
+from stepwell.environments.reward_arguments import Completion
+from stepwell.environments.rewards import Rewards
 from stepwell.environments.trial_replies import synthetic_replies
 from stepwell.errors import BadInput, RewardRaised, RunFailed
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepwell.configs.recipe import Recipe
 from stepwell.environments.datasets import Dataset, DatasetInfo
-from stepwell.environments.episodes import Episode, World
+from stepwell.environments.episodes import EnvironmentSpec, Episode
 from stepwell.environments.prompts import CHUNK_CHARS, Prompter
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
@@ -23,8 +23,10 @@ _SLACK_PER_MESSAGE = 8
 
 
 class RowChecks:
-    def __init__(self, recipe: Recipe, rewards: dict[str, Rewards], world: World, prompter: Prompter) -> None:
-        self._recipe, self._rewards, self._world, self._prompter = recipe, rewards, world, prompter
+    def __init__(
+        self, recipe: Recipe, rewards: dict[str, Rewards], env_spec: EnvironmentSpec, prompter: Prompter
+    ) -> None:
+        self._recipe, self._rewards, self._env_spec, self._prompter = recipe, rewards, env_spec, prompter
         self._system_prompts = {each.name: each.system_prompt for each in recipe.data.datasets}
 
     def lengths(self, inputs: Inputs, data: Path) -> dict[str, int]:
@@ -99,7 +101,7 @@ class RowChecks:
 
     def _render(self, row: Row, info: DatasetInfo, *, reset: bool = True) -> str:
         try:
-            prompt = Episode(self._world, row, 0, _where(row, info)).prompt if reset else row.prompt
+            prompt = Episode(self._env_spec, row, 0, _where(row, info)).prompt if reset else row.prompt
             return self._prompter.render(prompt, self._system_prompts[row.dataset])
         except StepwellError as error:
             raise BadInput(str(error)) from None

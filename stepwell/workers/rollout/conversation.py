@@ -61,7 +61,7 @@ def converse(
             conversation.turns.append({"role": "assistant", "content": prompter.decode(reply.ids)})
             if reply.finish_reason == "length":  # in any turn
                 conversation.finish_reason = "length"
-            answer = conversation.episode.answer(conversation.turns[-1]["content"])
+            answer = conversation.episode.step(conversation.turns[-1]["content"])
             if answer and turn < recipe.grpo.max_rollout_turns:
                 if (ids := prompter.continuation(answer, reply.ids[-1], room(conversation))) is not None:
                     conversation.extend(ids, None)

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from stepwell.configs.loader import load_recipe
-from stepwell.environments.episodes import Episode, World
+from stepwell.environments.episodes import EnvironmentSpec, Episode
 from stepwell.environments.prompts import Prompter
 from stepwell.environments.rows import Row
 from stepwell.errors import BadInput, RewardRaised, RunFailed
@@ -24,15 +24,15 @@ def call(expression, name="calculate"):
 
 def talk(model, texts, *overrides):
     recipe, tokenizer = load_recipe(CALCULATOR, overrides), AutoTokenizer.from_pretrained(model)
-    world, script, asked = World(recipe.env), iter(texts), []
-    prompter = Prompter(model, recipe.policy.tokenizer, world.toolbox.schemas)
+    env_spec, script, asked = EnvironmentSpec(recipe.env), iter(texts), []
+    prompter = Prompter(model, recipe.policy.tokenizer, env_spec.toolbox.schemas)
 
     def generate(requests):
         asked.extend(requests)
         ids = [*tokenizer.encode(next(script), add_special_tokens=False), EOS]
         return [[Reply(ids, [-1.0] * len(ids), "stop")]]
 
-    conversation = Conversation([1, 2], 5, Episode(world, ROW, 0, "here"))
+    conversation = Conversation([1, 2], 5, Episode(env_spec, ROW, 0, "here"))
     converse([[conversation]], generate, prompter, recipe)
     return conversation, asked, prompter
 
@@ -73,7 +73,7 @@ def test_a_conversation_ends_at_its_last_turn_or_when_an_answer_does_not_fit(tin
     ids=lambda value: str(value)[-30:],
 )
 def test_each_call_gets_its_result_or_an_error_to_learn_from(reply, results):
-    found = World(load_recipe(CALCULATOR).env).toolbox.answer(reply)
+    found = EnvironmentSpec(load_recipe(CALCULATOR).env).toolbox.answer(reply)
     assert len(found) == len(results) and all(map(str.startswith, found, results))
 
 
@@ -89,6 +89,6 @@ def test_each_call_gets_its_result_or_an_error_to_learn_from(reply, results):
 )
 def test_a_broken_environment_is_named(tmp_path, reset, step, error, message):
     (tmp_path / "game.py").write_text(f"class Game:\n  def reset(self, {reset}\n  def step(self, reply): {step}")
-    world = World(load_recipe("quickstart", [f"env.environment={tmp_path}/game.py:Game"]).env)
+    env_spec = EnvironmentSpec(load_recipe("quickstart", [f"env.environment={tmp_path}/game.py:Game"]).env)
     with pytest.raises(error, match=message):
-        Episode(world, ROW, 0, "here").answer("Hello")
+        Episode(env_spec, ROW, 0, "here").step("Hello")

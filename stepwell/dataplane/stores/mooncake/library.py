@@ -47,7 +47,7 @@ def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: 
         os.environ.setdefault(name, value)
     if settings.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
         raise BadInput(f"data_plane.mooncake.protocol: {socket.gethostname()} has no RDMA device. Use tcp.")
-    if not answers(master, _MASTER_TIMEOUT_S if settings.master else 0):  # Mooncake itself would wait for 90 s
+    if not is_listening(master, _MASTER_TIMEOUT_S if settings.master else 0):  # Mooncake itself would wait for 90 s
         if settings.master:
             raise RunFailed(f"no Mooncake master answers at {master}. Start it, or unset data_plane.mooncake.master.")
         raise DataLost("Mooncake's master is gone")
@@ -57,7 +57,7 @@ def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: 
     return client
 
 
-def answers(master: str, timeout_s: float = 0) -> bool:
+def is_listening(master: str, timeout_s: float = 0) -> bool:
     """Whether the master at HOST:PORT accepts a connection within `timeout_s`."""
     host, _, port = master.rpartition(":")
     deadline = time.monotonic() + timeout_s

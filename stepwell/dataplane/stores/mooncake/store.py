@@ -92,7 +92,7 @@ class MooncakeStore:
             ranges = [[[n] for n in numbers] for numbers in (starts, [span.start for span in spans], sizes)]
             (answers,) = self._client.get_into_ranges([block.ctypes.data], [names], *([each] for each in ranges))
             counts = [count for answer in answers for count in answer]
-        check(counts, f"read {next(iter(spans[0].places))}")
+        check(counts, f"read {next(iter(spans[0].offsets))}")
         if counts != sizes:
             raise DataLost(f"Mooncake gave {sum(counts)} bytes for {sum(sizes)}")
         if size < BLOCK_BYTES // 8:  # or a few small values would hold on to a whole block
@@ -100,7 +100,7 @@ class MooncakeStore:
         return {
             key: block[at + first - span.start : at + end - span.start]
             for span, at in zip(spans, starts, strict=True)
-            for key, (first, end) in span.places.items()
+            for key, (first, end) in span.offsets.items()
         }
 
 
@@ -109,14 +109,14 @@ class _Span(NamedTuple):
     start: int
     size: int
     is_whole: bool
-    places: dict[str, tuple[int, int]]
+    offsets: dict[str, tuple[int, int]]
 
 
 def _spans(buffer: Buffer) -> Iterator[_Span]:
     """The stretches of a buffer that hold its wanted values."""
     runs: list[dict[str, tuple[int, int]]] = []
     end = -_GAP_BYTES
-    for key, place in sorted(buffer.places.items(), key=lambda item: item[1]):
+    for key, place in sorted(buffer.offsets.items(), key=lambda item: item[1]):
         if place[0] - end >= _GAP_BYTES:
             runs.append({})
         runs[-1][key], end = place, place[1]

@@ -25,7 +25,7 @@ from stepwell.flows.deployments import (
 )
 from stepwell.flows.evaluate import evaluate
 from stepwell.flows.home import home
-from stepwell.flows.prefect_client import UNREACHABLE, impatient
+from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
 from stepwell.flows.services.prefect_server import PrefectApi
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
@@ -44,7 +44,7 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: C
     deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
 
     def pause() -> None:
-        with suppress(*UNREACHABLE), impatient(retries=1), get_client(sync_client=True) as client:
+        with suppress(*UNREACHABLE), short_timeouts(retries=1), get_client(sync_client=True) as client:
             for each in ids[: len(recipes)]:
                 with suppress(ObjectNotFound):
                     pause_schedules(client, client.read_deployment(each))

@@ -11,7 +11,7 @@ _MIN_INTERVAL_S = 1.0
 _BACKOFF_S = 5.0
 
 
-class Follower:
+class BackgroundPoller:
     def __init__(
         self,
         poll: Callable[[], None],

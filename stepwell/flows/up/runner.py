@@ -1,4 +1,4 @@
-"""Starts the runs that the UI and the schedules ask for: `python -m stepwell.flows.services.runner NAME ...`.
+"""Starts the runs that the UI and the schedules ask for: `python -m stepwell.flows.up.runner NAME ...`.
 
 Each NAME is a deployment, as FLOW/DEPLOYMENT. Each run gets a process of its own.
 

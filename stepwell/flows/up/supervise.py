@@ -55,9 +55,8 @@ def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Call
             command = server_command("mlflow", at.host, at.mlflow_port)
             service = Service("MLflow's server", command, os.environ, host_folder("logs") / "mlflow.log", grace_s=4)
             services.append(stack.enter_context(service))
-        from stepwell.flows import liveness, prefect_client  # these import Prefect, while the servers start
-        from stepwell.flows.reporting import links
-        from stepwell.flows.services.deploy import deploy
+        from stepwell.flows import links, liveness, prefect_client  # these import Prefect, while the servers start
+        from stepwell.flows.up.deploy import deploy
 
         _report_database(api, callback)
         api.wait()
@@ -69,7 +68,7 @@ def up(recipes: Sequence[Recipe], at: Addresses, callback: Callback, ready: Call
         services.append(stack.enter_context(runner))
         ready(links.prefect_ui(), f"{ui}{runs_page}" if (ui := links.mlflow_ui()) else tracking_server().address)
         while True:
-            with suppress(*prefect_client.UNREACHABLE), prefect_client.impatient():
+            with suppress(*prefect_client.UNREACHABLE), prefect_client.short_timeouts():
                 liveness.mark_crashed_runs()
             end_abandoned_runs()
             for service in services:
@@ -117,7 +116,7 @@ def _check_restarted_database(api: PrefectApi) -> None:
 
 
 def _start_runner(env: dict[str, str], deployments: list[str]) -> Service:
-    command = [sys.executable, "-P", "-m", "stepwell.flows.services.runner", *deployments]
+    command = [sys.executable, "-P", "-m", "stepwell.flows.up.runner", *deployments]
     return Service("The runner", command, env, host_folder("logs") / "runner.log", grace_s=15)
 
 

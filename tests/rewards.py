@@ -1,0 +1,20 @@
+"""Scores in the test's own process, without a grader's, whose start takes longer than most tests."""
+
+from stepwell.environments import rewards
+from stepwell.environments.reward_function import SampleScore
+
+
+class Rewards(rewards.Rewards):
+    """Only a coroutine can be stopped at `env.timeout_s`."""
+
+    def __init__(self, env, extra):
+        super().__init__(env, extra)
+        self.env = env
+
+    def score(self, samples):
+        results = {}
+        for name, function in self.functions.items():
+            events = []
+            function.run(dict(enumerate(samples)), events.append)
+            results[name] = sorted(event for event in events if isinstance(event, SampleScore))
+        return rewards.as_tags(self.env, results)
