@@ -14,7 +14,7 @@ def step(run: Run, n: int) -> None:
     """Safe to start again at any point: it does only what the journal lacks. Synchronous training is `run.lag` 0."""
     version = restore(run, n - 1)
     checkpoint_and_validate(run, version)
-    if n <= run.plan.last_step:  # or that validation has ended the run early
+    if n <= run.plan.last_step:  # false if that validation stopped the run early
         batch = get_batch(run, n, version)
         receipt = train(run, n, batch, version, prefetch_to=n + run.lag)
         commit(run, n, batch, receipt)

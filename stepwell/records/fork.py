@@ -41,7 +41,7 @@ class ForkPoint:
         if self.step and config.lag and (older := max(0, self.step - config.lag)) not in retained_steps(self.journal):
             raise BadInput(
                 f"an async fork samples its first batch from step {older}, which {self.journal.folder} can't "
-                f"rebuild. Choose a later step, or set {key}.async_grpo.enabled=false."
+                "rebuild. Choose a later step, or set grpo.async_grpo.enabled=false."
             )
         if config.max_num_steps < self.step:
             raise BadInput(f"{key}.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")

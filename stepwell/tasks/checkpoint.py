@@ -14,7 +14,7 @@ def checkpoint_and_validate(run: Run, version: Version, *, is_last: bool = False
     dies there.
     """
     step = version.number
-    if step and step not in run.journal.commits:  # a retry, whose update is done: its own step comes first
+    if step and step not in run.journal.commits:  # a retry after the update: the next step saves this version
         return
     if is_last or step % run.recipe.checkpointing.save_period == 0:
         ensure_checkpoint(run, step)

@@ -15,13 +15,13 @@ from stepwell.tasks.run import Run
 def restore(run: Run, committed: int, *, will_train: bool = True) -> Version:
     """Brings the trainer to version `committed`, and the generators too if the next step samples. Returns it.
 
-    Batch n is always sampled from version max(0, n - 1 - lag). After a retry that has nothing left to sample, the
-    trainer may already hold the next version: it stays there, and that version is returned.
+    Batch n is always sampled from version max(0, n - 1 - lag). A fork or an extended run has no earlier step that
+    prefetched its first batch, so that is collected here, on the way. After a retry that has nothing left to sample,
+    the trainer may already hold the next version: it stays there, and that version is returned.
     """
     unsealed = unsealed_steps(run, committed + 1, committed + 1 + run.lag) if will_train else []
     if not (unsealed and run.algorithm.is_on_policy):
         return _restore_trainer(run, committed, will_sample=False)
-    # An extended run, or a fork, has no earlier step that collected ahead for it.
     while unsealed and (older := max(0, unsealed[0] - 1 - run.lag)) < committed:
         collect(run, unsealed.pop(0), _restore_trainer(run, older, will_sample=True))
     version = _restore_trainer(run, committed, will_sample=bool(unsealed))

@@ -15,7 +15,7 @@ from stepwell.tasks.score import without_metrics
 def advantages(run: Run, drawn: KVBatchMeta) -> KVBatchMeta:
     recipe, grpo, batch = run.recipe, run.recipe.grpo, without_metrics(drawn)
     if grpo.use_dynamic_sampling:
-        kept = groups_with_signal(recipe, drawn)
+        kept = groups_with_unequal_rewards(recipe, drawn)
         chosen = (kept or group_members(drawn.tags["group"]))[: grpo.num_prompts_per_step]
         batch = batch.subset(i for group in chosen for i in group)
         if not kept:  # the journal still gets a batch to show
@@ -42,8 +42,8 @@ def advantages(run: Run, drawn: KVBatchMeta) -> KVBatchMeta:
     return batch.with_tags({"advantage": values})
 
 
-def groups_with_signal(recipe: Recipe, batch: KVBatchMeta) -> list[list[int]]:
-    """The groups whose rewards are not all equal, as positions in the batch."""
+def groups_with_unequal_rewards(recipe: Recipe, batch: KVBatchMeta) -> list[list[int]]:
+    """Each such group's positions in the batch. Rewards are compared after scaling, and before shaping."""
     rewards = [scale(reward, recipe.grpo.reward_scaling) for reward in batch.tags["reward"]]
     return groups_with_spread(rewards, batch.tags["group"])
 

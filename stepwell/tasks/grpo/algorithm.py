@@ -8,7 +8,7 @@ from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.records.schema import Commit
 from stepwell.tasks.algorithm import Algorithm, Collected
-from stepwell.tasks.grpo.advantages import advantages, groups_with_signal
+from stepwell.tasks.grpo.advantages import advantages, groups_with_unequal_rewards
 from stepwell.tasks.grpo.health import refuse_a_run_without_signal, step_warnings
 from stepwell.tasks.reference import reference_logprobs
 from stepwell.tasks.rollout import rollout, score_validation_rows
@@ -55,10 +55,10 @@ class Grpo(Algorithm):
         for first in range(0, size * grpo.dynamic_sampling_max_gen_batches, size):
             replies = rollout(run, step, version, range(first, first + size), grpo.num_generations_per_prompt)
             draws.append(score(run, replies))
-            drawn = join_scored(draws)
             if not grpo.use_dynamic_sampling:
-                return drawn
-            if (count := len(groups_with_signal(run.recipe, drawn))) >= grpo.num_prompts_per_step:
+                return draws[0]
+            drawn = join_scored(draws)
+            if (count := len(groups_with_unequal_rewards(run.recipe, drawn))) >= grpo.num_prompts_per_step:
                 return drawn
         found = f"only {count} groups with unequal rewards within grpo.dynamic_sampling_max_gen_batches"
         self._warn(run, "dynamic sampling", f"dynamic sampling found {found}, and trains on those.")

@@ -78,8 +78,8 @@ class _ModelWorker(Worker):
 
     def __init__(self, setup: WorkerSetup, *, trainable: bool) -> None:
         super().__init__(setup)
-        self.recipe, self._ranks = setup.recipe, DistributedRanks()
-        self.rank, self.world_size = self._ranks.rank, self._ranks.size
+        self.recipe, self._process_group = setup.recipe, DistributedRanks()
+        self.rank, self.world_size = self._process_group.rank, self._process_group.size
         folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.algorithm.seed, "adapters")
         self.backend = _backend_class(self.recipe.policy)(
             folder, self.recipe.policy, threads=self.threads, trainable=trainable, seed=seed
@@ -90,29 +90,13 @@ class _ModelWorker(Worker):
             self.backend.offload()
 
     @_on_the_gpu
-    def add_reference_logprobs(self, batch: KVBatchMeta, attempt: str) -> KVBatchMeta:
+    def add_reference_logprobs(self, batch: KVBatchMeta, prefix: str) -> KVBatchMeta:
         """A group's logprobs are one value in the store, so groups stay whole and one rank writes each."""
-        shard, stored_as = self._sharded(batch).own_shard(may_split=False), f"reference_logprobs@{attempt}"
+        shard, stored_as = _sharded(self, batch).own_shard(may_split=False), f"reference_logprobs@{prefix}"
         logprobs = reference_logprobs(self.backend, list(shard.values()), self.recipe.update_settings())
         if self.backend.is_leader:
             self.client.write_column(batch.subset(shard), stored_as, logprobs)
         return batch.with_column("reference_logprobs", stored_as)
-
-    def _sharded(self, batch: KVBatchMeta) -> ShardedBatch:
-        lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
-        advantages = batch.tags.get("advantage", [None] * len(batch))
-        metas = list(map(SampleMeta, batch.tags["group"], *lengths, advantages))
-        columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
-
-        def read(shard: list[int]) -> list[Sample]:
-            rows = self.client.read(batch.subset(shard), columns)
-            fields = ({_SAMPLE_FIELDS[name]: value for name, value in row.items()} for row in rows)
-            return [
-                Sample(group=metas[i].group, advantage=metas[i].advantage, **each)
-                for i, each in zip(shard, fields, strict=True)
-            ]
-
-        return ShardedBatch(self.backend, metas, read)
 
 
 class ReferenceWorker(_ModelWorker):
@@ -133,7 +117,7 @@ class TrainerWorker(_ModelWorker):
 
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup, trainable=True)
-        self._checkpoints = Checkpoints(setup.run_folder, self._ranks)
+        self._checkpoints = Checkpoints(setup.run_folder, self._process_group)
         self._is_mid_update = False
 
     def finish_starting(self) -> None:
@@ -159,7 +143,7 @@ class TrainerWorker(_ModelWorker):
         self._expect(step - 1)
         self._is_mid_update = True
         try:
-            metrics = self._train(self._sharded(batch), settings)
+            metrics = _train(self, _sharded(self, batch), settings)
         except DataLost:  # which comes before any optimizer call
             self._is_mid_update = False
             raise
@@ -220,7 +204,7 @@ class TrainerWorker(_ModelWorker):
 
     @_on_the_gpu
     def export(self, target: Path, adapter: bool) -> None:
-        with self._ranks.new_folder(target) as folder:
+        with self._process_group.new_folder(target) as folder:
             dtype = getattr(torch, self.recipe.checkpointing.export_dtype)
             self.backend.export(folder, adapter=adapter, dtype=dtype)
             template = self.recipe.policy.tokenizer.chat_template
@@ -239,7 +223,7 @@ class TrainerWorker(_ModelWorker):
             raise RunFailed(f"{method} raised on rank {self.rank}:\n{trace}") from None
 
     def update_on_samples(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return self._train(ShardedBatch.of(self.backend, samples), self.recipe.update_settings())
+        return _train(self, ShardedBatch.of(self.backend, samples), self.recipe.update_settings())
 
     def logprobs_of_samples(self, samples: Sequence[Sample]) -> dict[int, list[float]]:
         """The logprobs of this replica's shard, by position."""
@@ -247,13 +231,32 @@ class TrainerWorker(_ModelWorker):
         logprobs = self.backend.logprobs(list(shard.values()), Forward.of(self.recipe.update_settings()))
         return {i: each.tolist() for i, each in zip(shard, logprobs, strict=True)} if self.backend.is_leader else {}
 
-    def _train(self, batch: ShardedBatch, settings: UpdateSettings) -> dict[str, float]:
-        custom_loss = None if type(self).loss is TrainerWorker.loss else self.loss
-        return update(batch, objective_for(settings, custom_loss), settings)
-
     def _version(self, number: int) -> Version:
-        return Version(number, fingerprint(self.backend.weights(), self._ranks))
+        return Version(number, fingerprint(self.backend.weights(), self._process_group))
 
     def _expect(self, number: int) -> None:
         if self._receipt.version.number != number:
             raise RuntimeError(f"the trainer is at version {self._receipt.version.number}, not {number}")
+
+
+# These are not methods, so that a method of a user's subclass can't replace one by accident.
+def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
+    lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
+    advantages = batch.tags.get("advantage", [None] * len(batch))
+    metas = list(map(SampleMeta, batch.tags["group"], *lengths, advantages))
+    columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
+
+    def read(shard: list[int]) -> list[Sample]:
+        rows = worker.client.read(batch.subset(shard), columns)
+        fields = ({_SAMPLE_FIELDS[name]: value for name, value in row.items()} for row in rows)
+        return [
+            Sample(group=metas[i].group, advantage=metas[i].advantage, **each)
+            for i, each in zip(shard, fields, strict=True)
+        ]
+
+    return ShardedBatch(worker.backend, metas, read)
+
+
+def _train(worker: TrainerWorker, batch: ShardedBatch, settings: UpdateSettings) -> dict[str, float]:
+    custom_loss = None if type(worker).loss is TrainerWorker.loss else worker.loss
+    return update(batch, objective_for(settings, custom_loss), settings)

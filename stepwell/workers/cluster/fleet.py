@@ -73,8 +73,10 @@ class Fleet:
         self.scorers: WorkerGroup[ScorerWorker] = self._group("scorer")
         self.stores: WorkerGroup[StoreWorker] = self._group("store")
         self.trainer = self.trainers.as_one
+        """Calls all ranks, and returns rank 0's result. So does `reference`."""
         self.reference: ReferenceWorker = self._group("reference").as_one
         self.scorer = self.scorers.first
+        """Calls one scorer, for work that any of them can do."""
 
     @property
     def roster(self) -> list[WorkerInfo]:
