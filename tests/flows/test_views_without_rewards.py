@@ -54,9 +54,9 @@ def test_the_terminal_and_prefect_s_page_show_it(journal, monkeypatch):
     monkeypatch.setattr(page, "get_run_logger", mock.Mock())
     terminal = io.StringIO()
     for view in (TerminalView(Capture(terminal, terminal, io.BytesIO())), page.PageLog()):
-        view.opened(journal, 1)
-        view.committed(journal.commits[1])
-        view.validated(journal.validations[1])
+        view.on_open(journal, 1)
+        view.on_commit(journal.commits[1])
+        view.on_validation(journal.validations[1])
     assert "step 1/1" in terminal.getvalue() and "Done: 1 steps" in watch._summary(journal, 1)
     lines = [call.args[0] for call in page.get_run_logger().info.call_args_list]
     assert lines[1:] == ["step 1/1: loss 2.5, grad norm 1.5", "validation at step 1: loss 2.25"]
