@@ -133,6 +133,14 @@ class ColocatedConfig(Section):
 
     enabled: bool | None = None
     """Colocate generators on the trainer's GPUs; null means only if there are too few GPUs to keep them apart."""
+    offload: bool | None = None
+    """Colocated models take turns, each off the GPU while another works; null means only if they don't fit together."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if self.enabled is False:
+            self.refuse_changed("offload", unless="`enabled` is true or null")
+        return self
 
 
 class GenerationConfig(SamplingConfig):
@@ -152,8 +160,8 @@ class GenerationConfig(SamplingConfig):
     """Number of generator workers. Each takes a share of the prompts."""
     colocated: ColocatedConfig = ColocatedConfig()
     """Colocation of the generators with the trainer."""
-    weight_sync: Literal["data_plane", "collective"] = "data_plane"
-    """How weights reach the generators. `collective` is a direct broadcast, and needs separate GPUs."""
+    weight_sync: Literal["auto", "data_plane", "collective"] = "data_plane"
+    """How weights reach the generators: `auto` takes the most direct way. `collective` needs separate GPUs."""
     vllm_cfg: VllmConfig = VllmConfig()
     """The vLLM engine."""
     vllm_kwargs: dict[str, JsonValue] = Field(default_factory=dict)

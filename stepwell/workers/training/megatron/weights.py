@@ -18,9 +18,9 @@ from stepwell.errors import BadInput
 from stepwell.workers.models.skeleton import stored_weights
 from stepwell.workers.training.megatron.families import SOURCES, Source
 from stepwell.workers.training.megatron.model import Stage
+from stepwell.workers.transfer.shards import Block, Box
 
 Shapes = Mapping[str, torch.Size]
-Box = tuple[range, ...]
 
 
 class FlatShard(NamedTuple):
@@ -28,18 +28,6 @@ class FlatShard(NamedTuple):
 
     start: int
     values: Tensor
-
-
-class Block(NamedTuple):
-    box: Box
-    values: Tensor
-    """A view of what the rank holds."""
-    is_duplicate: bool
-    """Whether another rank holds the same numbers, and is the one to save and gather them."""
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(span.start, span.stop) for span in self.box)
 
 
 Blocks = dict[str, list[Block]]
