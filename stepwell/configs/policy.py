@@ -138,7 +138,7 @@ class ColocatedConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
-        if self.enabled is False:
+        if self.enabled is False and self.offload:
             self.refuse_changed("offload", unless="`enabled` is true or null")
         return self
 
@@ -154,13 +154,13 @@ class GenerationConfig(SamplingConfig):
     """Tokens that end a reply, besides the model's own end tokens."""
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end a reply. The token that completes one is the reply's last."""
-    batch_size: int = Field(64, ge=1)
-    """Replies decoded at once. Lower it if the generator runs out of memory."""
-    replicas: int = Field(1, ge=1)
-    """Number of generator workers. Each takes a share of the prompts."""
+    batch_size: int | None = Field(None, ge=1)
+    """Replies that a generator decodes at once; null means 64, or on a GPU vLLM's own limit."""
+    replicas: int | None = Field(None, ge=1)
+    """Generator workers, which share the prompts; null means as many as fill the run's GPUs, and 1 on CPUs."""
     colocated: ColocatedConfig = ColocatedConfig()
     """Colocation of the generators with the trainer."""
-    weight_sync: Literal["auto", "data_plane", "collective"] = "data_plane"
+    weight_sync: Literal["auto", "data_plane", "collective"] = "auto"
     """How weights reach the generators: `auto` takes the most direct way. `collective` needs separate GPUs."""
     vllm_cfg: VllmConfig = VllmConfig()
     """The vLLM engine."""
@@ -172,6 +172,11 @@ class GenerationConfig(SamplingConfig):
         if self.backend != "vllm" and (self.vllm_kwargs or self.vllm_cfg.model_dump() != VllmConfig().model_dump()):
             raise ValueError("should have `backend: vllm` for `vllm_cfg` and `vllm_kwargs` to apply")
         return self
+
+    @property
+    def decode_batch_size(self) -> int:
+        """The batch size where vLLM's own does not apply: in the transformers generator, and in vLLM on a CPU."""
+        return self.batch_size or 64
 
     @property
     def sampling(self) -> SamplingConfig:
@@ -211,8 +216,8 @@ class PolicyConfig(Section):
     """The training engine: `torch` or `megatron`."""
     parallel: ParallelConfig = ParallelConfig()
     """How the trainer is laid out over ranks."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass, for about a third more time; null means if a GPU needs the room."""
     cpu_offload: bool = False
     """Keep the master weights, their gradients and the optimizer in main memory, not on the GPU."""
     lora: LoraConfig = LoraConfig()

@@ -92,8 +92,8 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _refuse_a_cluster_of_the_wrong_size(self) -> Self:
         nodes, gpus = self.cluster.num_nodes, self.cluster.gpus_per_node
-        ranks, replicas = self.policy.parallel.ranks, self.policy.generation.replicas
         generation = self.policy.generation
+        ranks, replicas = self.policy.parallel.ranks, generation.replicas or 1
         slots = replicas * generation.vllm_cfg.tensor_parallel_size
         if self.why_separate_gpus and generation.colocated.enabled:
             raise ValueError(f"policy.generation.colocated.enabled contradicts {self.why_separate_gpus}")
@@ -102,7 +102,11 @@ class Recipe(Section):
         if nodes and gpus and nodes * gpus < needed:
             apart = f", which can't share one under {self.why_separate_gpus}" if self.why_separate_gpus else ""
             raise ValueError(f"cluster.num_nodes x gpus_per_node is {nodes * gpus}, too few GPUs for {workers}{apart}")
-        if nodes and (nodes - 1) * (gpus or 1) >= (needed if gpus and generation.colocated.enabled else ranks + slots):
+        filled = needed if gpus and generation.colocated.enabled else ranks + slots
+        if gpus and generation.replicas is None and not generation.colocated.enabled:
+            filled = ranks + slots * self.grpo.num_prompts_per_step
+            workers = f"{ranks} trainer ranks (policy.parallel) and a generator for each of grpo.num_prompts_per_step"
+        if nodes and (nodes - 1) * (gpus or 1) >= filled:
             raise ValueError(f"cluster.num_nodes is {nodes}, of which {workers} would leave one idle: raise those")
         if replicas > self.grpo.num_prompts_per_step:
             raise ValueError("policy.generation.replicas is more than there are prompts in a step: lower it")

@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stepwell.configs.automatic import RELEASED_DEFAULTS
 from stepwell.configs.base import Section
 from stepwell.configs.recipe import Recipe
 
@@ -11,7 +12,8 @@ from stepwell.configs.recipe import Recipe
 def stable_settings(recipe: Recipe) -> dict[str, Any]:
     """`recipe.public()`, less the keys that format 1 lacked and that are at their defaults.
 
-    So the default of a new key must mean what runs did before that key existed.
+    So the default of a new key must mean what runs did before that key existed. A default that has since become
+    automatic is written as format 1 had it.
     """
     settings: dict[str, Any] = _without_new_defaults(recipe, recipe.public(), "")
     return settings
@@ -26,7 +28,10 @@ def _without_new_defaults(value: Any, dumped: Any, prefix: str) -> Any:
     fields = type(value).model_fields
     for name in sorted(fields, key=lambda name: order.get(prefix + name, len(order))):
         key, item = prefix + name, getattr(value, name)
-        if key in order or item != fields[name].get_default(call_default_factory=True):
+        is_default = item == fields[name].get_default(call_default_factory=True)
+        if is_default and key in RELEASED_DEFAULTS:
+            kept[name] = RELEASED_DEFAULTS[key]
+        elif key in order or not is_default:
             kept[name] = _without_new_defaults(item, dumped[name], f"{key}.")
     return kept
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from stepwell.configs.automatic import CHECKPOINTING, OFFLOAD, REPLICAS, with_defaults
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.dataplane.capacity import check_capacity, node_capacity
@@ -25,6 +26,7 @@ from stepwell.tasks.grpo.algorithm import Grpo
 from stepwell.tasks.run import Run
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.placement import count_replicas
 from stepwell.workers.cluster.ray_cluster import RayCluster
 from stepwell.workers.cluster.roles import ROLES, RoleName
 
@@ -78,6 +80,10 @@ def start_fleet(
     cluster.connect()
     from stepwell.workers.cluster.ray_runtime import RayRuntime  # slow to import
 
+    replicas = count_replicas(
+        recipe, cluster.node_gpus(), with_trainer="trainer" in roles, is_private=cluster.is_private
+    )
+    recipe = with_defaults(recipe, {REPLICAS: replicas, CHECKPOINTING: False})
     sizes = {name: size for name, role in ROLES.items() if name in roles and (size := role.size(recipe))}
     setup = WorkerSetup.here(recipe, inputs, folder, is_local=cluster.is_private)
     with ExitStack() as stack:
@@ -85,6 +91,7 @@ def start_fleet(
         stack.callback(runtime.close)
         colocated = runtime.request.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
         setup = replace(setup, colocated=colocated and "generator" in sizes and "trainer" in sizes)
+        setup = replace(setup, recipe=with_defaults(recipe, {OFFLOAD: setup.colocated and runtime.request.gpus}))
         if "store" in sizes:
             nodes, model_dir = len(runtime.request.per_node), Path(inputs.model.folder)
             if "trainer" in sizes:

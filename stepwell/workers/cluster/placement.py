@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stepwell.algorithms.sharding import even_ranges
@@ -65,11 +66,15 @@ class Request:
         return f"{describe_nodes([slots * self.gpus for slots in self.per_node])}, for {workers}"
 
 
+def uses_gpus(recipe: Recipe, node_gpus: Sequence[int]) -> bool:
+    return any(node_gpus) if recipe.cluster.gpus_per_node is None else recipe.cluster.gpus_per_node > 0
+
+
 def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Sequence[int]) -> Request:
     """`node_gpus` has the number of GPUs of each node that exists. It fills in what `cluster` leaves open."""
     cluster, generation = recipe.cluster, recipe.policy.generation
     trainers, generators = sizes.get("trainer", 0), sizes.get("generator", 0)
-    if cluster.gpus_per_node == 0 or not (cluster.gpus_per_node or any(node_gpus)):
+    if not uses_gpus(recipe, node_gpus):
         nodes = min(cluster.num_nodes or len(node_gpus) or 1, trainers + generators)
         return Request(tuple(map(len, even_ranges(max(trainers, generators, nodes), nodes))), False, sizes)
     span = generation.vllm_cfg.tensor_parallel_size
@@ -81,6 +86,9 @@ def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Seque
 
     size = cluster.gpus_per_node or max(filter(None, node_gpus), key=lambda n: (min(capacity(n), most), n))
     total = max(fewest, min(most, capacity(size)))
+    padded = math.ceil(total / span) * span
+    if total > size and generators * span > total % size and size % span == 0 and padded <= capacity(size):
+        total = padded  # a GPU stays idle, or a generator would lie on two nodes
     size = max(size, math.ceil(total / (cluster.num_nodes or total)))
     request = Request(tuple(min(size, total - first) for first in range(0, total, size)), True, sizes, span)
     if any(request.slot_of("generator", rank) % size + span > size for rank in range(generators)):
@@ -89,6 +97,40 @@ def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Seque
             f"nodes have {size}. Choose a size that divides both that and the number of trainer ranks."
         )
     return request
+
+
+def count_replicas(
+    recipe: Recipe, node_gpus: Sequence[int], *, with_trainer: bool = True, is_private: bool = True
+) -> int:
+    """`policy.generation.replicas`, or else as many as fill the GPUs that the trainer leaves, or else its own.
+
+    A cluster that is not private may be shared. Unless `cluster.num_nodes` says how much of it is this run's, the
+    generators take no more GPUs than the trainer has, or than it leaves of one node's `cluster.gpus_per_node`.
+    """
+    cluster, generation = recipe.cluster, recipe.policy.generation
+    if generation.replicas or not uses_gpus(recipe, node_gpus):
+        return generation.replicas or 1
+    trainers, span = recipe.policy.parallel.ranks * with_trainer, generation.vllm_cfg.tensor_parallel_size
+    usable = _usable_gpus(recipe, node_gpus, trainers, is_private)
+    spare = 0 if trainers and generation.colocated.enabled else sum(usable) - trainers
+    if not (is_private or cluster.num_nodes):
+        spare = min(spare, max(trainers, span, (cluster.gpus_per_node or 0) - trainers))
+    for gpus, may_share in ((spare, False), (trainers, True)):
+        for replicas in range(min(gpus // span, recipe.algorithm.rows_per_step), 0, -1):
+            with suppress(BadInput):  # a replica would span two nodes
+                request = plan_request({"trainer": trainers, "generator": replicas}, recipe, node_gpus)
+                if request.fits(usable) and (may_share or not request.shares_gpus):
+                    return replicas
+    return 1
+
+
+def _usable_gpus(recipe: Recipe, node_gpus: Sequence[int], trainers: int, is_private: bool) -> list[int]:
+    """The GPUs that `cluster` allows on each node. Nodes that have yet to join are taken to be like the largest."""
+    limit, nodes = recipe.cluster.gpus_per_node, recipe.cluster.num_nodes
+    usable = sorted((min(gpus, limit or gpus) for gpus in node_gpus if gpus), reverse=True)
+    if not is_private and (size := max(usable, default=limit)):
+        usable = [size] * ((nodes or math.ceil(trainers / size)) - len(usable)) + usable
+    return usable[:nodes]
 
 
 def describe_nodes(node_gpus: Sequence[int]) -> str:

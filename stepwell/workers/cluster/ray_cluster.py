@@ -87,6 +87,12 @@ class RayCluster:
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise _cannot_join(address, str(error).strip().partition("\n")[0], "Start it") from None
 
+    def node_gpus(self) -> list[int]:
+        """The number of GPUs of each node that takes workers. Needs `connect`."""
+        from stepwell.workers.cluster.ray_placement import node_gpus
+
+        return node_gpus(is_private=self.is_private)
+
 
 def _cannot_join(address: str, cause: str, remedy: str) -> BadInput:
     return BadInput(

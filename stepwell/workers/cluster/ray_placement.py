@@ -28,6 +28,12 @@ def live_nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ask_gcs(ray.nodes) if node["Alive"]}
 
 
+def node_gpus(*, is_private: bool) -> list[int]:
+    """The number of GPUs of each node that takes workers."""
+    offers = [node["Resources"] for node in live_nodes().values()]
+    return [int(each.get("GPU", 0)) for each in offers if is_private or "CPU" in each or "GPU" in each]
+
+
 def _gpu_of_bundle() -> str:
     return str(ray.get_gpu_ids()[0])
 
@@ -132,8 +138,7 @@ class RayPlacement:
         )
 
     def _node_gpus(self) -> list[int]:
-        offers = [node["Resources"] for node in live_nodes().values()]
-        return [int(each.get("GPU", 0)) for each in offers if self._is_private or "CPU" in each or "GPU" in each]
+        return node_gpus(is_private=self._is_private)
 
 
 def _release(group: PlacementGroup) -> None:

@@ -21,12 +21,17 @@ def _reference_ranks(recipe: Recipe) -> int:
     return 0 if recipe.policy.lora.enabled else recipe.policy.parallel.ranks
 
 
+def _generators(recipe: Recipe) -> int:
+    assert recipe.policy.generation.replicas, "it is chosen before any worker starts"
+    return recipe.policy.generation.replicas
+
+
 _ACTORS = "stepwell.workers.actors"
 ROLES: dict[RoleName, Role] = {
     "store": Role(f"{_ACTORS}.store:StoreWorker", lambda recipe: 1, True),
     "trainer": Role(f"{_ACTORS}.extension:build_trainer", lambda recipe: recipe.policy.parallel.ranks, True),
     "reference": Role(f"{_ACTORS}.trainer:ReferenceWorker", _reference_ranks, True),
-    "generator": Role(f"{_ACTORS}.generator:GeneratorWorker", lambda recipe: recipe.policy.generation.replicas),
+    "generator": Role(f"{_ACTORS}.generator:GeneratorWorker", _generators),
     "scorer": Role(f"{_ACTORS}.scorer:ScorerWorker", lambda recipe: recipe.env.num_workers),
 }
 """In the order in which they finish starting."""

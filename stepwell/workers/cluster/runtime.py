@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stepwell.dataplane.stores.shard import StoreShards
 from stepwell.errors import Gone, StepwellError
+from stepwell.workers.cluster.placement import Request
 from stepwell.workers.cluster.roles import RoleName
 
 
@@ -89,6 +90,9 @@ class Actor(Protocol):
 
 
 class Runtime(Protocol):
+    request: Request
+    """What is reserved for the workers."""
+
     def spawn(self, role: RoleName, rank: int) -> Actor: ...
 
     def node_of(self, role: RoleName, rank: int) -> Node: ...

@@ -9,7 +9,7 @@ from stepwell.configs.loader import load_recipe
 from stepwell.configs.operations import ClusterConfig
 from stepwell.errors import BadInput, RunFailed
 from stepwell.processes.addresses import interface_of, reachable_address
-from stepwell.workers.cluster.placement import Slot, plan_request, sort_slots
+from stepwell.workers.cluster.placement import Slot, count_replicas, plan_request, sort_slots
 
 
 def recipe(*overrides, cluster=None):
@@ -63,6 +63,48 @@ def test_async_never_shares_a_gpu_and_a_generator_s_gpus_are_neighbours_on_one_n
     assert [request.slot_of("generator", rank) for rank in (0, 1)] == [4, 6] and not request.shares_gpus
     with pytest.raises(BadInput, match="must be on one node"):
         plan_request(sizes, recipe(wide), [5, 5])
+
+
+WIDE = "policy.generation={backend: vllm, vllm_cfg: {tensor_parallel_size: 2}}"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "existing", "is_private", "replicas", "per_node"),
+    [
+        (1, [], [0], True, 1, (1,)),
+        (1, ["cluster.gpus_per_node=0"], [8], True, 1, (1,)),
+        (1, [], [1], True, 1, (1,)),
+        (1, [], [8], True, 7, (8,)),
+        (8, [], [8], True, 8, (8,)),
+        (1, ["policy.generation.replicas=2"], [8], True, 2, (3,)),
+        (1, ["grpo.num_prompts_per_step=3"], [8], True, 3, (4,)),
+        (1, ["cluster.gpus_per_node=4"], [8], True, 3, (4,)),
+        (1, ["cluster.gpus_per_node=4"], [2], True, 1, (1,)),
+        (4, ["policy.generation.colocated.enabled=true"], [8], True, 4, (4,)),
+        (2, ["grpo.async_grpo.enabled=true"], [8], True, 6, (8,)),
+        (8, ["grpo.async_grpo.enabled=true"], [8], True, 1, (8, 1)),
+        (1, [WIDE], [8], True, 3, (7,)),
+        (7, [WIDE], [8], True, 3, (8,)),
+        (1, [WIDE], [2], True, 1, (2,)),
+        (0, [], [8], True, 8, (8,)),
+        (0, ["policy.generation.colocated.enabled=true"], [8], True, 8, (8,)),
+        # A joined cluster is filled only as far as the recipe says that it is this run's.
+        (1, [], [8, 8, 8], False, 1, (2,)),
+        (0, [], [8, 8, 8], False, 1, (1,)),
+        (8, [], [8, 8, 8], False, 8, (8, 8)),
+        (1, ["cluster.gpus_per_node=8"], [8, 8, 8], False, 7, (8,)),
+        (1, ["cluster.num_nodes=2"], [8, 8, 8], False, 15, (8, 8)),
+        (1, ["cluster={num_nodes: 2, gpus_per_node: 8}"], [0], False, 15, (8, 8)),
+        (16, ["cluster.gpus_per_node=8"], [], False, 16, (8, 8)),
+        (1, [WIDE, "cluster.num_nodes=2"], [8, 8], False, 7, (8, 8)),
+    ],
+)
+def test_replicas_fill_the_gpus_that_the_run_may_use(ranks, overrides, existing, is_private, replicas, per_node):
+    asked = load_recipe(
+        "quickstart", [f"policy.parallel.data={ranks or 1}", "grpo.num_prompts_per_step=32", *overrides]
+    )
+    assert count_replicas(asked, existing, with_trainer=ranks > 0, is_private=is_private) == replicas
+    assert plan_request({"trainer": ranks, "generator": replicas}, asked, existing).per_node == per_node
 
 
 def test_a_request_for_more_gpus_than_exist_does_not_fit():

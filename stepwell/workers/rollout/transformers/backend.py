@@ -33,7 +33,7 @@ class TransformersGenerator:
         if policy.lora.enabled:
             add_adapters(model, policy)
         self._runner: ModelRunner = FusedRunner(model, prepack=prepack) if fuses else PlainRunner(model)
-        self._batch_size = policy.generation.batch_size
+        self._batch_size = policy.generation.decode_batch_size
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
 
     @torch.inference_mode()

@@ -39,7 +39,7 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
     arguments: dict[str, Any] = {
         "dtype": str(compute.dtype).removeprefix("torch."),
         "max_model_len": policy.max_total_sequence_length,
-        "max_num_seqs": generation.batch_size,
+        "max_num_seqs": generation.batch_size,  # given None, vLLM chooses by the kind of GPU
         "distributed_executor_backend": "mp" if generation.vllm_cfg.tensor_parallel_size > 1 else "uni",
         "worker_extension_cls": f"{__package__}.extension.WorkerExtension",
         "enable_sleep_mode": can_sleep,
@@ -73,8 +73,9 @@ def _cpu_arguments(config: Any, policy: PolicyConfig, compute: Compute) -> dict[
     key_heads = max(1, config.num_key_value_heads // policy.generation.vllm_cfg.tensor_parallel_size)
     block = CPU_BLOCK_SIZE * config.num_hidden_layers * 2 * key_heads * head_size * compute.dtype.itemsize
     sequence = block * -(-policy.max_total_sequence_length // CPU_BLOCK_SIZE)
-    sequences = min(policy.generation.batch_size, max(1, CPU_CACHE_BYTES // sequence))
+    sequences = min(policy.generation.decode_batch_size, max(1, CPU_CACHE_BYTES // sequence))
     return {
+        "max_num_seqs": policy.generation.decode_batch_size,
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"]},
         "block_size": CPU_BLOCK_SIZE,
