@@ -23,7 +23,7 @@ def add_adapters(model: PreTrainedModel, policy: PolicyConfig) -> None:
     """Freezes the model and gives it adapters that do not change its output yet."""
     from peft import inject_adapter_in_model
 
-    targets = _targets(model, policy.lora.target_modules)
+    targets = adapter_targets(model, policy.lora.target_modules)
     remedy = "List other layers in policy.lora.target_modules."
     try:
         inject_adapter_in_model(adapter_config(model, policy, targets), model, ADAPTER)
@@ -90,7 +90,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(ADAPTER, 1)
 
 
-def _targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> list[str]:
+def adapter_targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> list[str]:
     head = model.get_output_embeddings()
     linear = [
         name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D) and module is not head

@@ -1,0 +1,80 @@
+"""The tensors of a generator, on each of its GPUs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.configs.recipe import Recipe
+from stepwell.workers.memory.shape import ModelShape
+from stepwell.workers.memory.trainer import compute_bytes
+
+_VLLM_LARGE_GPU = 70 * 2**30
+"""From this size on, vLLM's defaults are 1,024 sequences and 16,384 tokens at once, and not 256 and 8,192."""
+_SAMPLING_BYTES = 24
+"""For each logit: itself, its logprob, its probability, and their running sum in float64."""
+
+
+@dataclass(frozen=True)
+class GeneratorMemory:
+    """In bytes, without CUDA's own."""
+
+    weights: float
+    needed: float
+    """The least with which it can generate, weights included."""
+    reserved: float | None
+    """What vLLM takes, whatever it needs. None for transformers, which takes what it needs."""
+    conversion: float
+    """Held while new weights arrive."""
+    parked: float
+    """In main memory while it sleeps. Weights that every sync replaces are dropped."""
+
+    @property
+    def awake(self) -> float:
+        return max(self.needed, self.reserved or 0)
+
+
+def generator_memory(recipe: Recipe, shape: ModelShape, replicas: int, gpu_bytes: int) -> GeneratorMemory:
+    if recipe.policy.generation.backend == "vllm":
+        return _vllm(recipe, shape, gpu_bytes)
+    policy, grpo, size = recipe.policy, recipe.grpo, compute_bytes(recipe.policy)
+    length, group = policy.max_total_sequence_length, grpo.num_generations_per_prompt
+    rows = min(policy.generation.decode_batch_size, group * -(-grpo.num_prompts_per_step // replicas))
+    reply = min(policy.generation.max_new_tokens, length)
+    prompt_tokens = math.ceil(rows / group) * (length - reply)
+    # With packed rows, the replies to a prompt share its cache.
+    cached = prompt_tokens + rows * reply if shape.is_packed else rows * length
+    working = max(prompt_tokens * _forward_values(shape) * size, rows * shape.vocabulary * _SAMPLING_BYTES)
+    weights = size * (shape.parameters + policy.lora.enabled * shape.adapters(policy.lora.dim))
+    needed = weights + cached * _cache_values(shape, 1) * size + working
+    return GeneratorMemory(weights, needed, None, 0, weights if policy.lora.enabled else 0)
+
+
+def _vllm(recipe: Recipe, shape: ModelShape, gpu_bytes: int) -> GeneratorMemory:
+    policy, generation, size = recipe.policy, recipe.policy.generation, compute_bytes(recipe.policy)
+    span, scale = generation.vllm_cfg.tensor_parallel_size, 2 if gpu_bytes >= _VLLM_LARGE_GPU else 1
+
+    def setting(name: str, default: float) -> float:
+        value: Any = generation.vllm_kwargs.get(name)
+        return value if isinstance(value, int | float) else default
+
+    rows = setting("max_num_seqs", generation.batch_size or 256 * scale**2)
+    tokens = min(setting("max_num_batched_tokens", 8192 * scale), rows * policy.max_total_sequence_length)
+    weights = size * shape.parameters / span
+    # vLLM's sampler holds the logits, their logprobs and the probabilities, in float32.
+    working = max(tokens * _forward_values(shape) * size / span, rows * shape.vocabulary * 12)
+    needed = weights + working + policy.max_total_sequence_length * _cache_values(shape, span) * size
+    share = setting("gpu_memory_utilization", generation.vllm_cfg.gpu_memory_utilization) * gpu_bytes
+    cache = setting("kv_cache_memory_bytes", 0)
+    return GeneratorMemory(
+        weights, needed, weights + working + cache if cache else share, size * shape.largest_layer, 0
+    )
+
+
+def _cache_values(shape: ModelShape, span: int) -> int:
+    """Of one token. Ranks that outnumber the key-value heads each keep a copy of one."""
+    return 2 * shape.attention_layers * max(1, shape.key_heads // span) * shape.head_size
+
+
+def _forward_values(shape: ModelShape) -> int:
+    """Of one token, at the widest point of a layer."""
+    return 3 * shape.mlp + (3 + 2 * shape.experts_per_token) * shape.hidden

@@ -1,0 +1,156 @@
+"""Adds up the workers on each GPU and each node, for each phase of a step."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepwell.configs.recipe import Recipe
+from stepwell.errors import BadInput
+from stepwell.workers.cluster.placement import Request, count_replicas, describe_nodes, plan_request
+from stepwell.workers.cluster.roles import ROLES, RoleName
+from stepwell.workers.memory.generator import GeneratorMemory, generator_memory
+from stepwell.workers.memory.shape import ModelShape
+from stepwell.workers.memory.trainer import RankMemory, compute_bytes, rank_memory
+
+GIB = 2**30
+CUDA_CONTEXT = 0.6 * GIB
+"""Of each process: the context, loaded kernels and cuBLAS's workspace."""
+NCCL_BUFFERS = 0.5 * GIB
+"""Of each process that is one of several ranks."""
+CUDA_GRAPHS = 0.5 * GIB
+"""Of each vLLM rank, awake or asleep."""
+PROCESS = 1.5 * GIB
+"""The main memory of a worker that has imported torch and loaded CUDA's libraries."""
+DRIVER = 3 * GIB
+"""The main memory of the driver, Ray, Prefect, MLflow and the scorers."""
+_TRANSFER_BUCKETS = 2 * 64 * 2**20
+_USUAL_NODE = 8
+VLLM_SHARE = "vLLM's share"
+
+Parts = dict[str, float]
+"""Bytes, by what holds them."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a recipe takes, in bytes."""
+
+    gpus: dict[str, list[Parts]]
+    """For each phase, the GPUs that work in it."""
+    host: dict[str, float]
+    """For each phase, the fullest node."""
+    generator: GeneratorMemory
+    request: Request
+
+
+def place(recipe: Recipe, gpus: int) -> Request:
+    """Where `train` would put the workers. If the recipe does not say, many GPUs come in nodes of eight."""
+    cluster = recipe.cluster
+    size = cluster.gpus_per_node or (gpus // cluster.num_nodes if cluster.num_nodes else _USUAL_NODE)
+    size = size if size and gpus % size == 0 else gpus
+    nodes = [size] * (gpus // size)
+    sizes: dict[RoleName, int] = {"trainer": recipe.policy.parallel.ranks, "generator": count_replicas(recipe, nodes)}
+    if recipe.loss_fn.reference_policy_kl_penalty and (ranks := ROLES["reference"].size(recipe)):
+        sizes["reference"] = ranks
+    request = plan_request(sizes, recipe, nodes)
+    if not request.fits(nodes):
+        raise BadInput(f"the recipe needs {request}, which is more than {describe_nodes(nodes)}.")
+    return request
+
+
+def usage(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, *, long_prompts: bool = True) -> Usage:
+    """For sequences as long as the recipe allows or, without `long_prompts`, for its longest replies alone."""
+    policy, request = recipe.policy, place(recipe, gpus)
+    generator = generator_memory(recipe, shape, request.sizes["generator"], gpu_bytes)
+    generating = {
+        request.slot_of("generator", replica) + part
+        for replica in range(request.sizes["generator"])
+        for part in range(request.span)
+    }
+    tokens = micro_batch_tokens(recipe, long_prompts)
+
+    def ranks(role: str) -> dict[int, RankMemory]:
+        return {
+            request.slot_of(name, rank): rank_memory(policy, shape, tokens, rank, trains=name == "trainer")
+            for name, size in request.sizes.items()
+            for rank in range(size * (name == role))
+        }
+
+    trainers, references = ranks("trainer"), ranks("reference")
+    offloads = request.shares_gpus and policy.generation.colocated.offload is not False
+    slots = [
+        _Slot(recipe, shape, offloads, trainers.get(i), references.get(i), generator if i in generating else None)
+        for i in range(sum(request.per_node))
+    ]
+    phases = ["update", "sync", "rollout", *(["reference"] if references else [])]
+    on_gpus = {phase: [slot.gpu(phase) for slot in slots if slot.works_in(phase)] for phase in phases}
+    nodes = [slots[sum(request.per_node[:i]) :][:size] for i, size in enumerate(request.per_node)]
+    # Buffers are allocated once and kept, so every phase has them all.
+    host = DRIVER + max(sum(slot.host for slot in node) for node in nodes)
+    return Usage(on_gpus, dict.fromkeys(phases, host), generator, request)
+
+
+def micro_batch_tokens(recipe: Recipe, long_prompts: bool = True) -> int:
+    """A replica whose share of an update is small can't fill a micro-batch."""
+    policy, grpo = recipe.policy, recipe.grpo
+    samples = policy.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    length = policy.max_total_sequence_length
+    if not long_prompts:
+        length = min(length, policy.generation.max_new_tokens * grpo.max_rollout_turns)
+    return min(policy.micro_batch_tokens, math.ceil(samples / policy.parallel.replicas) * length)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """The workers of one GPU."""
+
+    recipe: Recipe
+    shape: ModelShape
+    offloads: bool
+    trainer: RankMemory | None
+    reference: RankMemory | None
+    generator: GeneratorMemory | None
+
+    def works_in(self, phase: str) -> bool:
+        workers = {"update": self.trainer, "rollout": self.generator, "reference": self.reference}
+        return bool(workers.get(phase, self.trainer or self.generator))
+
+    def gpu(self, phase: str) -> Parts:
+        """Without offload each process counts at its peak throughout: torch keeps what it has once allocated."""
+        parts: Counter[str] = Counter()
+
+        def add(more: Mapping[str, float], *phases: str) -> None:
+            if phase in phases or not self.offloads:
+                parts.update(more)
+
+        arena = max(_TRANSFER_BUCKETS, compute_bytes(self.recipe.policy) * self.shape.largest_weight)
+        if trainer := self.trainer:
+            add({"weights": trainer.weights}, "update", "sync")
+            add({"moments": trainer.moments} | trainer.working, "update")
+            add({"transfer": arena if self.offloads else max(0, arena - sum(trainer.working.values()))}, "sync")
+        if self.reference:
+            add({"reference": self.reference.peak}, "reference")
+        if generator := self.generator:
+            add({"transfer": generator.conversion + (0 if self.trainer else arena)}, "sync")
+            if self.offloads and phase == "sync":
+                parts.update({"generator": generator.weights})
+            add({VLLM_SHARE if generator.awake == generator.reserved else "generator": generator.awake}, "rollout")
+        return {name: size for name, size in (dict(parts) | {"CUDA": self._cuda}).items() if size}
+
+    @property
+    def host(self) -> float:
+        ranks = [rank for rank in (self.trainer, self.reference) if rank]
+        parked = sum(rank.weights + rank.moments for rank in ranks) + (self.generator.parked if self.generator else 0)
+        kept = sum(rank.host + rank.checkpoint for rank in ranks)
+        return PROCESS * (len(ranks) + bool(self.generator)) + kept + self.offloads * parked
+
+    @property
+    def _cuda(self) -> float:
+        policy, vllm = self.recipe.policy, self.recipe.policy.generation.vllm_cfg
+        ranks = bool(self.trainer) + bool(self.reference)
+        total = ranks * (CUDA_CONTEXT + NCCL_BUFFERS * (policy.parallel.ranks > 1))
+        if self.generator:
+            total += CUDA_CONTEXT + NCCL_BUFFERS * (vllm.tensor_parallel_size > 1 or not self.trainer)
+            total += CUDA_GRAPHS * (policy.generation.backend == "vllm" and not vllm.enforce_eager)
+        return total

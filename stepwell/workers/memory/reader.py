@@ -1,0 +1,115 @@
+"""Measures a model on its skeleton, which needs only config.json.
+
+This imports torch, so `stepwell plan` runs it as a program: JSON in, JSON out.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.configs.yaml_values import first_line
+from stepwell.errors import BadInput
+from stepwell.startup import collect_garbage_less_often
+from stepwell.workers.memory.shape import ModelShape
+from stepwell.workers.models.check import check_model
+from stepwell.workers.models.lora import adapter_targets
+from stepwell.workers.models.packed import can_pack
+from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
+from stepwell.workers.training.torch.tensor_parallel import split_layers
+
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
+    model = build_skeleton(model_dir)
+    config: Any = model.config.get_text_config()
+    marked = decoder_layers(model)
+    layers = marked or {name: each for name, each in model.named_modules() if re.fullmatch(r"\D*\.\d+", name)}
+    inside = {f"{prefix}.{name}": p for prefix, layer in layers.items() for name, p in layer.named_parameters()}
+    linear = [each for layer in layers.values() for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)]
+    # transformers stacks a layer's experts in tensors of three dimensions.
+    experts = [p for name, p in inside.items() if p.ndim == 3 and "expert" in name]
+    chosen = next(filter(None, (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)), 1) if experts else 0
+    mlp = sum(
+        p.numel() for name, p in inside.items() if p.ndim == 2 and not re.search("attn|attention|expert[^_.]", name)
+    )
+    mlp += sum(p[0].numel() * chosen for p in experts)
+    norms = [name for name, p in inside.items() if p.ndim == 1 and re.search(r"(norm|ln)\w*\.weight", name)]
+    head_norms = [name for name in norms if re.search(r"\.(q|k|query|key)_\w*norm", name)]
+    head = model.get_output_embeddings().weight
+    hidden, depth, heads = config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 0)
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * depth * bool(heads)
+    adapted = [_widths(model.get_submodule(name)) for name in adapter_targets(model, policy.lora.target_modules)]
+    is_packed, key_heads = can_pack(model.config), getattr(config, "num_key_value_heads", None) or heads
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    split = [model.get_parameter(f"{name}.weight").shape[dim] for name, dim in split_layers(model).items()]
+    units = (getattr(config, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
+    return ModelShape(
+        parameters=_count(model),
+        outside_layers=_count(model) - _count(nn.ModuleList(layers.values())),
+        experts=sum(p.numel() for p in experts),
+        linear=sum(each.weight.numel() for each in linear),
+        largest_layer=max(map(_count, layers.values()), default=0),
+        largest_weight=max(p.numel() for p in model.parameters()),
+        is_tied=head is model.get_input_embeddings().weight,
+        is_stored_in_bfloat16=AutoConfig.from_pretrained(model_dir).dtype == torch.bfloat16,
+        layers=depth,
+        has_marked_layers=bool(marked),
+        can_shard=bool(marked) and not hasattr(model.config, "quantization_config"),
+        can_split_rows=is_packed and rope not in ("dynamic", "longrope"),
+        tensor_limit=math.gcd(key_heads, *split) if is_packed and split else 1,
+        megatron_tensor_limit=math.gcd(key_heads, len(head), next(filter(None, units), 1)),
+        is_packed=is_packed,
+        vocabulary=len(head),
+        hidden=hidden,
+        heads=heads,
+        key_heads=key_heads,
+        head_size=getattr(config, "head_dim", None) or hidden // (heads or 1),
+        norms=(len(norms) - len(head_norms)) / depth,
+        has_head_norms=bool(head_norms),
+        mlp=mlp // (3 * hidden * depth),
+        expert_count=max(map(len, experts), default=0),
+        experts_per_token=chosen,
+        attention_layers=sum("attention" in kind and "linear" not in kind for kind in kinds),
+        adapter_inputs=sum(inputs for inputs, _ in adapted),
+        adapter_outputs=sum(outputs for _, outputs in adapted),
+        adapter_count=len(adapted),
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _widths(linear: Any) -> tuple[int, int]:
+    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
+
+
+def _main() -> None:
+    collect_garbage_less_often()
+    request = json.load(sys.stdin)
+    folder, policy = Path(request["folder"]), PolicyConfig.model_validate(request["policy"])
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)  # libraries may print
+        try:
+            check_model(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder)
+            answer.write(read_shape(folder, policy).model_dump_json())
+        except BadInput as error:
+            json.dump({"error": str(error)}, answer)
+        except Exception as error:  # transformers raises many unrelated types
+            json.dump({"error": f"policy.model_name: can't load {folder}: {first_line(error)}"}, answer)
+    os._exit(0)  # tearing torch down takes a second
+
+
+if __name__ == "__main__":
+    _main()

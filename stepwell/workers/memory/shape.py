@@ -1,0 +1,61 @@
+"""What the prediction knows of a model."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class ModelShape(BaseModel):
+    """Sizes are counts of values, not of bytes. Where layers differ, a size "of a layer" is their mean."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    parameters: int
+    """All of them. Tied ones count once."""
+    outside_layers: int
+    """The parameters of the embeddings, the last norm and the LM head."""
+    experts: int
+    """The parameters of all routed experts."""
+    linear: int
+    """The parameters of the layers' linear modules, which autocast copies to the compute type."""
+    largest_layer: int
+    largest_weight: int
+    is_tied: bool
+    is_stored_in_bfloat16: bool
+
+    layers: int
+    has_marked_layers: bool
+    """Whether transformers marks its layers, as activation checkpointing and sharding need."""
+    can_shard: bool
+    can_split_rows: bool
+    """Whether it can take context parallelism."""
+    tensor_limit: int
+    """The torch trainer's tensor-parallel size must divide this."""
+    megatron_tensor_limit: int
+    is_packed: bool
+    """Whether it takes packed rows. If not, the logits of a whole micro-batch exist at once."""
+    vocabulary: int
+    hidden: int
+    heads: int
+    key_heads: int
+    head_size: int
+    norms: float
+    """A layer's norms over the hidden state."""
+    has_head_norms: bool
+    """Whether queries and keys are normalised."""
+    mlp: int
+    """The units of a layer's MLP that one token passes, counted as in a gated MLP and over its chosen experts."""
+    expert_count: int
+    experts_per_token: int
+    attention_layers: int
+    """The layers that have a KV cache."""
+
+    adapter_inputs: int
+    """The input widths of all linear modules that LoRA adapts, or would if it were enabled, added up."""
+    adapter_outputs: int
+    adapter_count: int
+
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.hidden
+
+    def adapters(self, rank: int) -> int:
+        return rank * (self.adapter_inputs + self.adapter_outputs)
