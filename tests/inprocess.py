@@ -57,6 +57,8 @@ class Actor:
         if self.state == "alive":
             self.runtime.running = self
             outcome = self.host.call(method, args, kwargs)
+            if method == "save_checkpoint" and self.runtime.waits_for_checkpoints:
+                self.join_writer()
             self.runtime.calls.append((self.runtime.step, event, len(pickle.dumps(outcome.result)), outcome.result))
             self.runtime.strike(event, "after")
         if self.state == "alive":
@@ -67,6 +69,10 @@ class Actor:
         elif self.state == "dies":
             call.set_result(Outcome(None, Gone("died"), {}))
         return call
+
+    def join_writer(self):
+        if thread := self.host._worker._checkpoint_writer._thread:
+            thread.join()
 
     def outcome(self, call):
         return call.result()
@@ -107,6 +113,9 @@ class SharedRef:
 
 class Runtime(Callback):
     """Also the record of what happened."""
+
+    waits_for_checkpoints = True
+    """A fake kill ends no thread, and a fault must find the same checkpoints every time."""
 
     def __init__(self, faults, draws=False):
         self.draws = draws  # MLflow's picture, which takes as long as the run

@@ -1,8 +1,9 @@
 """The checkpoint index. A checkpoint is a backend's files plus a manifest, and appears all at once."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from stepwell.configs.operations import CheckpointingConfig
 from stepwell.dataplane.weights import Version
@@ -14,6 +15,8 @@ from stepwell.records.ranks import Ranks
 from stepwell.records.schema import Record
 
 MANIFEST = "manifest.json"
+
+CreateFile = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 
 class Manifest(Record, frozen=True):
@@ -30,6 +33,7 @@ class DamagedCheckpoint(RunFailed):
 class Checkpoints:
     def __init__(self, run_folder: Path, ranks: Ranks | None = None) -> None:
         self._root, self._ranks = run_folder / "checkpoints", ranks or Ranks()
+        self._seen: set[int] = set()
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
@@ -37,17 +41,41 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return steps_named(folder.name for folder in self._root.glob("step-*"))
 
-    def write(self, version: Version, save: Callable[[Path], None]) -> None:
-        ranks = self._ranks
-        with ranks.new_folder(self.folder(version.number)) as folder:
-            save(folder)
-            ranks.gather(None)
-            found = ranks.gather([file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()])
-            names = sorted(set(chain(*found)))
-            digests = dict(zip(names, ranks.share(files.file_digest, (folder / name for name in names)), strict=True))
+    def take_new(self) -> list[int]:
+        """The steps whose checkpoints have appeared since the last call. At first, that is all of them."""
+        seen, self._seen = self._seen, set(self.steps())
+        return sorted(self._seen - seen)
+
+    def write(self, version: Version, save: Callable[[Path, CreateFile], None]) -> None:
+        """Each rank's `save` writes its part to a folder, which appears once all parts are durable.
+
+        Files that it opens with the function that it is given are hashed as they are written. Rank 0 may add small
+        ones in other ways.
+        """
+        ranks, target, own = self._ranks, self.folder(version.number), dict[str, str]()
+
+        @contextmanager
+        def create(file: Path) -> Iterator[BinaryIO]:
+            with files.hashed_file(file) as stream:
+                yield stream
+            own[file.name] = stream.hash.hexdigest()
+
+        def save_own_part() -> None:
+            with files.reporting_a_full_disk(target):
+                save(folder, create)
+
+        with ranks.new_folder(target) as folder:
+            ranks.agree(save_own_part)
+            digests = {name: digest for part in ranks.gather(own) for name, digest in part.items()}
             if ranks.rank == 0:
+                digests |= {file.name: files.file_digest(file) for file in folder.iterdir() if file.name not in digests}
+                digests = dict(sorted(digests.items()))
                 manifest = Manifest(step=version.number, fingerprint=version.fingerprint, files=digests)
                 (folder / MANIFEST).write_bytes(encode_record(manifest))
+
+    def remove_partials(self) -> None:
+        """Only while no checkpoint is being written."""
+        files.remove_partials(self._root)
 
     def verify(self, step: int) -> Manifest:
         """Checks every file against the manifest. The ranks share the reading."""
@@ -72,6 +100,7 @@ class Checkpoints:
         aside = self._root / f"damaged-{self.folder(step).name}"
         files.remove(aside)
         self.folder(step).rename(aside)
+        self._seen.discard(step)
 
 
 def steps_named(names: Iterable[str]) -> list[int]:

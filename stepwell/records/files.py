@@ -2,12 +2,14 @@
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -24,6 +26,35 @@ class DamagedFile(RunFailed):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class HashingWriter(io.BufferedWriter):
+    """A new file that is written from start to end. `hash` gives its `file_digest` without reading it back."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(io.FileIO(file, "x"))
+        self.hash = xxhash.xxh3_128()
+        self.error: OSError | None = None
+        """What a write raised. `torch.save` puts an error of its own in its place."""
+
+    def write(self, data: Any, /) -> int:
+        self.hash.update(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+@contextmanager
+def hashed_file(file: Path) -> Iterator[HashingWriter]:
+    """Creates a file inside an unfinished folder. It is durable when the block ends well."""
+    with HashingWriter(file) as stream:
+        try:
+            yield stream
+        except Exception as error:
+            raise stream.error or error from None
+    _sync(file)
 
 
 def write_once(file: Path, data: bytes) -> None:

@@ -1,4 +1,8 @@
-"""Saves the trainer's state, and the final model."""
+"""Saves the trainer's state, and the final model.
+
+A checkpoint opens the next step rather than closing its own, since work placed after a commit is lost if the driver
+dies there. The trainer writes it in the background, and the driver learns that it is durable by finding its folder.
+"""
 
 from stepwell.dataplane.weights import Version
 from stepwell.records.checkpoints import prune
@@ -7,33 +11,52 @@ from stepwell.tasks.run import Run
 from stepwell.tasks.validate import validate, validation_is_due
 
 
-def checkpoint_and_validate(run: Run, version: Version, *, is_last: bool = False) -> None:
-    """Does each if it is due and not yet done.
-
-    This opens the next step rather than closing its own, since work placed after a commit is lost if the driver
-    dies there.
-    """
-    step = version.number
-    if step and step not in run.journal.commits:  # a retry after the update: the next step saves this version
-        return
-    if is_last or step % run.recipe.checkpointing.save_period == 0:
-        ensure_checkpoint(run, step)
-    if validation_is_due(run, step):
-        validate(run, version)
-    if step in run.checkpoints.steps():
-        prune(run.journal, run.recipe.checkpointing)  # after validation, whose result ranks the checkpoint
-        run.callbacks.on_checkpoint(step)
-
-
-def ensure_checkpoint(run: Run, step: int) -> None:
-    if step > 0 and step not in run.checkpoints.steps():
+def checkpoint_if_due(run: Run, version: Version, *, is_last: bool = False) -> None:
+    """Returns once the trainer has copied its state to the host. Raises if an earlier checkpoint's write failed."""
+    step, being_written = version.number, run.fleet.trainer.poll_checkpoint(wait=False)
+    # A retry after the update finds a version that is not committed. The next step saves it.
+    is_due = step in run.journal.commits and (is_last or step % run.recipe.checkpointing.save_period == 0)
+    if is_due and step != being_written and step not in run.checkpoints.steps():
         checkpoint(run, step)
+
+
+def validate_if_due(run: Run, version: Version) -> None:
+    step = version.number
+    if (not step or step in run.journal.commits) and validation_is_due(run, step):
+        validate(run, version)
+    _prune_and_report(run)  # after validation, whose result ranks the checkpoint
+
+
+def make_up_checkpoint(run: Run, step: int, replaying_to: int) -> None:
+    """For a replay that has reached `step`: saves the last checkpoint on its way, if that was lost or damaged.
+
+    It waits for the write, so that one that keeps failing uses up a step's attempts.
+    """
+    period = run.recipe.checkpointing.save_period
+    if step and step % period == 0 and step + period >= replaying_to and step not in run.checkpoints.steps():
+        checkpoint(run, step)
+        wait_for_checkpoint(run)
+
+
+def wait_for_checkpoint(run: Run) -> None:
+    with run.timer.phase("checkpoint"):
+        run.fleet.trainer.poll_checkpoint(wait=True)
+    _prune_and_report(run)
 
 
 @phase("checkpoint")
 def checkpoint(run: Run, step: int) -> None:
     run.callbacks.stage(f"Saving the checkpoint of step {step}")
+    wait_for_checkpoint(run)
+    run.checkpoints.remove_partials()  # of a trainer that was lost while it wrote
     run.fleet.trainer.save_checkpoint(step)
+
+
+def _prune_and_report(run: Run) -> None:
+    """For the checkpoints that are new to this driver: the one before it may have died as they became durable."""
+    if new := run.checkpoints.take_new():
+        prune(run.journal, run.recipe.checkpointing)
+        run.callbacks.on_checkpoint(new[-1])
 
 
 @phase("export")

@@ -6,6 +6,7 @@ from stepwell.records.checkpoints import DamagedCheckpoint
 from stepwell.records.retention import beyond_repair
 from stepwell.records.views import write_roster
 from stepwell.tasks.batches import collect, unsealed_steps
+from stepwell.tasks.checkpoint import make_up_checkpoint
 from stepwell.tasks.commit import clear_store
 from stepwell.tasks.phase import phase
 from stepwell.tasks.recoveries import declare_inexact, record_conditions, record_recoveries
@@ -13,7 +14,7 @@ from stepwell.tasks.run import Run
 
 
 def restore(run: Run, committed: int, *, will_train: bool = True) -> Version:
-    """Brings the trainer to version `committed`, and the generators too if the next step samples. Returns it.
+    """Brings the trainer to version `committed`, and returns it.
 
     Batch n is always sampled from version max(0, n - 1 - lag). A fork or an extended run has no earlier step that
     prefetched its first batch, so that is collected here, on the way. After a retry that has nothing left to sample,
@@ -24,10 +25,13 @@ def restore(run: Run, committed: int, *, will_train: bool = True) -> Version:
         return _restore_trainer(run, committed, will_sample=False)
     while unsealed and (older := max(0, unsealed[0] - 1 - run.lag)) < committed:
         collect(run, unsealed.pop(0), _restore_trainer(run, older, will_sample=True))
-    version = _restore_trainer(run, committed, will_sample=bool(unsealed))
-    if unsealed:
+    return _restore_trainer(run, committed, will_sample=bool(unsealed))
+
+
+def sync_if_sampling(run: Run, step: int, version: Version) -> None:
+    """Brings the generators to `version`, if `step` has a batch left to sample."""
+    if run.algorithm.is_on_policy and unsealed_steps(run, step, step + run.lag):
         sync_weights(run, version)
-    return version
 
 
 @phase("sync-weights", workers=("generator",))
@@ -59,6 +63,7 @@ def reconcile(run: Run, number: int, will_sample: bool) -> Version:
     if version.number < number:
         version = _load_newest_checkpoint(run, version, number)
     for step in range(version.number + 1, number + 1):
+        make_up_checkpoint(run, step - 1, number)
         version = _replay(run, step, number)
     record_recoveries(run)
     return version

@@ -89,7 +89,7 @@ def test_on_a_shared_gpu_one_model_leaves_before_another_comes_and_weights_wake_
         watch(kind, "__init__", comes=True)
         watch(kind, comes, comes=True)
         watch(kind, leaves, comes=False)
-    for name in ("train", "logprobs", "weights", "save", "load", "export"):
+    for name in ("train", "logprobs", "weights", "snapshot", "load", "export"):
         watch(TorchTrainer, name, needs=False)
     watch(TransformersGenerator, "load_weights", needs=False)
     watch(TransformersGenerator, "generate", needs=True)

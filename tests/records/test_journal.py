@@ -24,7 +24,9 @@ def take_step(journal, step):
     """The writes of one step, each only if the journal lacks it."""
     batches, checkpoints = Batches(journal.folder), Checkpoints(journal.folder)
     if step > 1 and step - 1 not in checkpoints.steps():
-        checkpoints.write(Version(step - 1, "f"), lambda folder: (folder / "weights").write_bytes(bytes([step]) * 99))
+        checkpoints.write(
+            Version(step - 1, "f"), lambda folder, _: (folder / "weights").write_bytes(bytes([step]) * 99)
+        )
     if step not in journal.seals:
         digest = batches.write(step, Batch([{"text": [f"batch {step}"]}], [(0, 0)], [1], [1], {}))
         journal.seals.write(step, Seal(step=step, digest=digest, sampled_from=0, cursor=step, metrics={}, shown=[]))

@@ -21,6 +21,7 @@ from stepwell.errors import DataLost, Gone, RunFailed, StepwellError
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import Journal
 from stepwell.workers.actors.base import Worker, WorkerSetup
+from stepwell.workers.actors.checkpoint_writer import CheckpointWriter
 from stepwell.workers.actors.messages import Receipt
 from stepwell.workers.models.source import check_unchanged, model_folder
 from stepwell.workers.training.broadcast import Broadcast
@@ -118,6 +119,7 @@ class TrainerWorker(_ModelWorker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup, trainable=True)
         self._checkpoints = Checkpoints(setup.run_folder, self._process_group)
+        self._checkpoint_writer = CheckpointWriter(setup.run_folder)
         self._is_mid_update = False
 
     def finish_starting(self) -> None:
@@ -189,8 +191,13 @@ class TrainerWorker(_ModelWorker):
 
     @_on_the_gpu
     def save_checkpoint(self, step: int) -> None:
+        """Copies the state to the host, and writes it from there in the background."""
         self._expect(step)
-        self._checkpoints.write(self._receipt.version, self.backend.save)
+        self._checkpoint_writer.start(self._receipt.version, self.backend.snapshot)
+
+    def poll_checkpoint(self, *, wait: bool) -> int | None:
+        """The step whose checkpoint is still being written, if any. It touches no tensor of the model."""
+        return self._checkpoint_writer.poll(wait=wait)
 
     @_on_the_gpu
     def load_checkpoint(self, step: int) -> Receipt:

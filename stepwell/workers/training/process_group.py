@@ -52,6 +52,9 @@ def join(rendezvous: tuple[str, int], own_address: str, rank: int, size: int, ti
 
 
 class DistributedRanks(Ranks):
+    group: distributed.ProcessGroup | None = None
+    """None stands for the default group."""
+
     def __init__(self) -> None:
         if distributed.is_initialized():
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
@@ -59,5 +62,14 @@ class DistributedRanks(Ranks):
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.group)
         return values
+
+
+class BackgroundRanks(DistributedRanks):
+    """The same ranks in a CPU group of their own, since a group's collectives must come in one order on all ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self.size > 1:
+            self.group = distributed.new_group(backend="gloo")

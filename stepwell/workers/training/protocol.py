@@ -16,6 +16,7 @@ from torch import Tensor
 from stepwell.algorithms.sampling import Logprobs
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
+from stepwell.workers.training.snapshot import Snapshot, Staging
 
 
 class Tokens(Protocol):
@@ -81,11 +82,11 @@ class TrainerBackend(Protocol):
         A tied parameter comes once. With LoRA these are the adapters alone.
         """
 
-    def save(self, folder: Path) -> None:
-        """Writes this rank's part of the trained weights and optimizer state. Equal states give equal bytes."""
+    def snapshot(self, staging: Staging) -> Snapshot:
+        """Copies this rank's part of the trained weights and optimizer state. Equal states write equal bytes."""
 
     def load(self, folder: Path) -> None:
-        """Restores exactly what `save` wrote, at any layout. After an error the state is undefined."""
+        """Restores exactly what a snapshot wrote, at any layout. After an error the state is undefined."""
 
     def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """Writes the model and its tokenizer for plain transformers, adapters merged in; or only those, for peft."""

@@ -49,6 +49,7 @@ def two_steps(model, folder, parallel):
         receipts = [worker.update(n, put_batch(worker, n), "", worker.recipe.update_settings()) for n in (1, 2)]
     keys = [key for call in read.call_args_list for key in call.args[0].keys]
     worker.save_checkpoint(2)
+    worker.poll_checkpoint(wait=True)
     return receipts, snapshot(worker.backend), keys
 
 

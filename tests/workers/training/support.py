@@ -2,15 +2,18 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, PolicyConfig, SamplingConfig
+from stepwell.records.files import hashed_file
 from stepwell.workers.training import update as updating
 from stepwell.workers.training.objectives import objective_for
 from stepwell.workers.training.protocol import Forward
 from stepwell.workers.training.sample import Sample
 from stepwell.workers.training.sharded_batch import ShardedBatch
+from stepwell.workers.training.snapshot import Destination, Staging
 from stepwell.workers.training.torch.backend import TorchTrainer
 from tests.tiny import EOS, PAD, VOCAB_SIZE
 
@@ -24,6 +27,13 @@ LORA = {"enabled": True, "dim": 3, "alpha": 6}
 
 def update(backend, samples, settings):
     return updating.update(ShardedBatch.of(backend, samples), objective_for(settings), settings)
+
+
+def save_checkpoint(backend, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.snapshot(Staging())(Destination(folder, hashed_file, dist.group.WORLD))
+    if dist.is_initialized():
+        dist.barrier()
 
 
 def make_trainer(folder, trainable=True, seed=0, **policy):

@@ -8,7 +8,15 @@ from stepwell.errors import BadInput
 from stepwell.workers.models import packed
 from stepwell.workers.models.compute import Compute, load_model
 from tests.tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
-from tests.workers.training.support import assert_identical, make_samples, make_settings, make_trainer, snapshot, update
+from tests.workers.training.support import (
+    assert_identical,
+    make_samples,
+    make_settings,
+    make_trainer,
+    save_checkpoint,
+    snapshot,
+    update,
+)
 
 PACKED = {"llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2"}
 
@@ -42,7 +50,7 @@ def test_a_tiny_step_moves_the_fp32_masters_of_a_bfloat16_model(tmp_path):
     for name, weight in snapshot(trainer).items():
         assert weight.dtype == torch.float32
         assert (weight - before[name]).abs().median().item() == pytest.approx(1e-6, rel=0.1)
-    trainer.save(tmp_path / "saved")
+    save_checkpoint(trainer, tmp_path / "saved")
     assert {x.dtype for x in load_file(tmp_path / "saved" / "optimizer.safetensors").values()} == {torch.float32}
 
 

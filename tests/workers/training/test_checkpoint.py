@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepwell.errors import RunFailed
+from stepwell.workers.training.torch.backend import TorchTrainer
 from tests.tiny import CHAT_TEMPLATE, save_tiny_model
 from tests.workers.training.support import (
     assert_identical,
@@ -16,6 +17,7 @@ from tests.workers.training.support import (
     make_samples,
     make_settings,
     make_trainer,
+    save_checkpoint,
     snapshot,
     update,
 )
@@ -33,7 +35,7 @@ def test_training_goes_on_from_a_checkpoint_bit_for_bit(tmp_path, family, precis
     start = save_tiny_model(tmp_path / "start", family)
     unbroken, resumed = (make_trainer(start, precision=precision) for _ in range(2))
     train(unbroken, range(saved_at))
-    unbroken.save(tmp_path / "saved")
+    save_checkpoint(unbroken, tmp_path / "saved")
     train(resumed, [99])
     resumed.load(tmp_path / "saved")
     for path in [*(tmp_path / "saved").glob("*.safetensors"), start / "model.safetensors"]:
@@ -41,19 +43,19 @@ def test_training_goes_on_from_a_checkpoint_bit_for_bit(tmp_path, family, precis
     shutil.rmtree(tmp_path / "saved")
 
     assert train(resumed, range(saved_at, 8)) == train(unbroken, range(saved_at, 8))
-    unbroken.save(tmp_path / "unbroken")
-    resumed.save(tmp_path / "resumed")
+    save_checkpoint(unbroken, tmp_path / "unbroken")
+    save_checkpoint(resumed, tmp_path / "resumed")
     assert contents(tmp_path / "resumed") == contents(tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("llama", False), ("mixtral", False)])
-@pytest.mark.parametrize("write", ["save", "export"])
+@pytest.mark.parametrize("write", [save_checkpoint, TorchTrainer.export])
 def test_plain_transformers_loads_the_fp32_weights_with_their_ties(tmp_path, family, tied, write):
     start = save_tiny_model(tmp_path / "start", family, tied=tied)
     AutoModelForCausalLM.from_pretrained(start, dtype=torch.bfloat16).save_pretrained(start)
     trainer = make_trainer(start, precision="bfloat16")
     train(trainer, [0])
-    getattr(trainer, write)(tmp_path / "out")
+    write(trainer, tmp_path / "out")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_identical(dict(model.named_parameters()), snapshot(trainer))
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -75,7 +77,7 @@ def test_the_export_keeps_the_tokenizer_and_even_an_inconsistent_generation_conf
 def saved(tmp_path):
     trainer = make_trainer(save_tiny_model(tmp_path / "start"))
     train(trainer, [0])
-    trainer.save(tmp_path / "saved")
+    save_checkpoint(trainer, tmp_path / "saved")
     return trainer, tmp_path / "saved"
 
 
@@ -105,14 +107,14 @@ def test_a_truncated_or_missing_file_is_an_error(saved):
             trainer.load(folder)
 
 
-@pytest.mark.parametrize("write", ["save", "export"])
+@pytest.mark.parametrize("write", [save_checkpoint, TorchTrainer.export])
 def test_a_failed_write_keeps_its_error_number(saved, tmp_path, write):
     # A file size limit stands in for a full disk, whose ENOSPC takes the same way.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         with pytest.raises(OSError) as caught:
-            getattr(saved[0], write)(tmp_path / "out")
+            write(saved[0], tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG

@@ -31,6 +31,7 @@ from tests.workers.training.support import (
     make_samples,
     make_trainer,
     plain_logprobs,
+    save_checkpoint,
     snapshot,
     train_steps,
 )
@@ -175,7 +176,7 @@ def test_a_quantized_start_becomes_the_fp32_weights_that_it_stands_for(tmp_path,
     trainer = make_trainer(tmp_path / "start")
     assert {(each.dtype, each.requires_grad) for each in trainer.model.parameters()} == {(torch.float32, True)}
     trainer.export(tmp_path / "export")
-    trainer.save(tmp_path / "checkpoint")
+    save_checkpoint(trainer, tmp_path / "checkpoint")
     weights = weights_of(tmp_path / "export")
     assert_close({name: weights[name] for name in meant}, meant, 1e-7)
     assert not any("scale" in name or "_blocks" in name for name in weights)

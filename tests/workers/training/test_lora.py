@@ -22,6 +22,7 @@ from tests.workers.training.support import (
     make_samples,
     make_trainer,
     plain_logprobs,
+    save_checkpoint,
     snapshot,
     train_steps,
     weighted_loss,
@@ -93,7 +94,7 @@ def test_the_whole_seed_and_nothing_else_decides_the_first_adapters(tiny_model):
 def test_a_checkpoint_holds_only_adapters_and_resumes_bit_for_bit(tiny_model, tmp_path):
     unbroken, resumed = (make_trainer(tiny_model, seed=seed, lora=LORA) for seed in range(2))
     train_steps(unbroken, [0])
-    unbroken.save(tmp_path)
+    save_checkpoint(unbroken, tmp_path)
     assert contents(tmp_path).keys() == {"model.safetensors", "optimizer.safetensors"}
     assert all(".lora_" in name for path in tmp_path.iterdir() for name in load_file(path))
     resumed.load(tmp_path)

@@ -29,6 +29,7 @@ from tests.workers.training.support import (
     make_samples,
     make_trainer,
     plain_logprobs,
+    save_checkpoint,
     shard_of,
     snapshot,
     train_steps,
@@ -223,7 +224,7 @@ def resume(folder, source, steps, target, **policy):
     if source:
         trainer.load(source)
     train_steps(trainer, steps, policy["parallel"].data)
-    trainer.save(target)
+    save_checkpoint(trainer, target)
     return snapshot(trainer)
 
 

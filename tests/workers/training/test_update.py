@@ -23,6 +23,7 @@ from tests.workers.training.support import (
     make_samples,
     make_settings,
     make_trainer,
+    save_checkpoint,
     snapshot,
     update,
 )
@@ -62,7 +63,7 @@ def assert_equals_plain(folder, scratch, samples, expected_samples=None, toleran
     settings = make_settings(optimizer=RECORD_GRADIENT, **changes)
     trainer = make_trainer(folder, **policy or {})
     metrics = update(trainer, samples, settings)
-    trainer.save(scratch)
+    save_checkpoint(trainer, scratch)
     state = load_file(scratch / "optimizer.safetensors")
 
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -16,7 +16,7 @@ from stepwell.workers.training.collectives import max_over_ranks
 from stepwell.workers.training.export import write_model
 from stepwell.workers.training.megatron import cpu
 from stepwell.workers.training.megatron.check import check_megatron, megatron_version
-from stepwell.workers.training.megatron.checkpoint import State, load_checkpoint, save_checkpoint
+from stepwell.workers.training.megatron.checkpoint import State, load_checkpoint, take_snapshot
 from stepwell.workers.training.megatron.groups import join_groups
 from stepwell.workers.training.megatron.model import Stage
 from stepwell.workers.training.megatron.offload import StorageOffloader
@@ -31,6 +31,7 @@ from stepwell.workers.training.megatron.schedule import compute_logprobs, run_sc
 from stepwell.workers.training.megatron.weights import FlatShard, find_blocks, gather_weight, load_weights
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
+from stepwell.workers.training.snapshot import Snapshot, Staging
 
 
 class MegatronTrainer:
@@ -91,9 +92,9 @@ class MegatronTrainer:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self._full_tensor(name)) for name in self._shapes)
 
-    def save(self, folder: Path) -> None:
+    def snapshot(self, staging: Staging) -> Snapshot:
         steps = max_over_ranks(max(map(int, step_counts(self.optimizer)), default=0))
-        save_checkpoint(self._state(), steps, self._shapes, folder)
+        return take_snapshot(self._state(), steps, self._shapes, staging)
 
     def load(self, folder: Path) -> None:
         steps = load_checkpoint(self._state(), self._shapes, folder)

@@ -4,38 +4,75 @@ Each rank writes the blocks that it holds. The optimizer's own format for changi
 whole state, and loading it leaves all parameters sharing one step count.
 """
 
-import pickle
+import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from stepwell.errors import RunFailed
 from stepwell.workers.training.megatron.weights import Blocks, Shapes
+from stepwell.workers.training.snapshot import Destination, Snapshot, Staging
 
 State = Mapping[str, Blocks]
 """The master weights and each of Adam's moments, by the prefix of their keys."""
 
 
-def save_checkpoint(state: State, steps: int, shapes: Shapes, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        dist_checkpointing.save(_sharded(state, shapes) | {"steps": steps}, folder, validate_access_integrity=False)
-    except CheckpointException as error:  # not an `Exception`, so nothing above would catch it
-        cause = next(iter(error.failures.values()))[0]
-        if isinstance(cause, OSError):
-            raise cause from None
-        raise RunFailed(f"The checkpoint {folder} could not be written. Is the disk full? {cause}") from None
+def take_snapshot(state: State, steps: int, shapes: Shapes, staging: Staging) -> Snapshot:
+    sharded = {key: part for key, part in _sharded(state, shapes).items() if part.replica_id == 0}
+    for key, copy in staging.copy({key: part.data for key, part in sharded.items()}).items():
+        sharded[key].data = copy
     if dist.get_rank() == 0:
-        # Equal states must give equal bytes, but torch records the folder's path and a random id.
-        index = FileSystemReader(folder).read_metadata()
-        index.storage_meta = None
-        (folder / ".metadata").write_bytes(pickle.dumps(index))
+        sharded["common_state"] = ShardedObject("common_state", {"steps": steps}, (1,), (0,))
+    return partial(_write, sharded)
+
+
+def _write(sharded: dict[str, Any], destination: Destination) -> None:
+    """The steps of `dist_checkpointing.save`, which itself takes neither a process group nor a stream."""
+    by_key = strategy._replace_state_dict_keys_with_sharded_keys(sharded)[0]
+    planner = strategy.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    try:
+        save(
+            strategy.mcore_to_pyt_state_dict(by_key),
+            storage_writer=_Writer(destination),
+            planner=planner,
+            process_group=destination.group,
+            no_dist=destination.group is None,
+        )
+    except CheckpointException as error:  # not an `Exception`, so nothing above would catch it
+        cause: BaseException = next(iter(error.failures.values()))[0]
+        raise cause from None
+    if dist.get_rank() == 0:
+        save_config(CheckpointingConfig("torch_dist"), str(destination.folder))
+
+
+class _Writer(FileSystemWriter):
+    def __init__(self, destination: Destination) -> None:
+        # Copying ahead would wait for the GPU, which is training. Files are synced as they are closed.
+        super().__init__(destination.folder, sync_files=False, per_thread_copy_ahead=0)
+        self.fs = _Files(destination)
+
+    def storage_meta(self) -> None:
+        """Equal states must give equal bytes, but torch would record the folder's path and a random id."""
+
+
+class _Files(FileSystem):
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        is_data = Path(path).suffix == ".distcp"  # the index is renamed after it is written
+        return self._destination.create(Path(path)) if is_data else super().create_stream(path, mode)
 
 
 def load_checkpoint(state: State, shapes: Shapes, folder: Path) -> int:

@@ -12,7 +12,8 @@ from stepwell.configs.policy import OptimizerConfig, PolicyConfig
 from stepwell.workers.models.compute import configure
 from stepwell.workers.models.lora import adapters_off, trained_parameters
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
-from stepwell.workers.training.torch.checkpoint import load_checkpoint, save_checkpoint
+from stepwell.workers.training.snapshot import Snapshot, Staging
+from stepwell.workers.training.torch.checkpoint import load_checkpoint, take_snapshot
 from stepwell.workers.training.torch.export import export_adapters, export_model
 from stepwell.workers.training.torch.setup import build_network, build_optimizer
 from stepwell.workers.training.torch.shards import full_tensor
@@ -66,8 +67,8 @@ class TorchTrainer:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, full_tensor(parameter)) for name, parameter in trained_parameters(self.model).items())
 
-    def save(self, folder: Path) -> None:
-        save_checkpoint(self._network, self.optimizer, self._model_dir, folder)
+    def snapshot(self, staging: Staging) -> Snapshot:
+        return take_snapshot(self._network, self.optimizer, self._model_dir, staging)
 
     def load(self, folder: Path) -> None:
         load_checkpoint(self.model, self.optimizer, folder)

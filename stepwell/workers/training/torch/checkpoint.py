@@ -9,25 +9,32 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stepwell.errors import RunFailed
 from stepwell.workers.models.lora import adapted_layers, trained_parameters
-from stepwell.workers.training.export import system_errors
 from stepwell.workers.training.export_config import write_configs
 from stepwell.workers.training.optimizer import MOMENTS
+from stepwell.workers.training.snapshot import Destination, Snapshot, Staging
 from stepwell.workers.training.torch.export import unique_tensors
 from stepwell.workers.training.torch.fsdp import is_duplicate
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import copy_into_shard, local, local_ranges
+from stepwell.workers.training.torch.tensor_file import write_safetensors
+
+
+class _File(NamedTuple):
+    name: str
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
 
 
 @torch.no_grad()
-def save_checkpoint(network: Network, adamw: torch.optim.AdamW, model_dir: Path, folder: Path) -> None:
+def take_snapshot(network: Network, adamw: torch.optim.AdamW, model_dir: Path, staging: Staging) -> Snapshot:
     model = network.model
     optimizer: dict[str, Tensor] = {}
     for name, parameter in trained_parameters(model).items():
@@ -35,12 +42,19 @@ def save_checkpoint(network: Network, adamw: torch.optim.AdamW, model_dir: Path,
         state = adamw.state.get(parameter) or {"step": torch.zeros(())}
         optimizer |= {f"{name}.{key}": tensor for key, tensor in state.items()}
     adapters = bool(adapted_layers(model))
-    with system_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        _write(network, dict(trained_parameters(model)) if adapters else unique_tensors(model), folder, "model")
-        _write(network, optimizer, folder, "optimizer")
+    weights = dict(trained_parameters(model)) if adapters else unique_tensors(model)
+    files = [_own_file(network, weights, "model"), _own_file(network, optimizer, "optimizer")]
+    copies = staging.copy({(file.name, name): each for file in files for name, each in file.tensors.items()})
+    files = [file._replace(tensors={name: copies[file.name, name] for name in file.tensors}) for file in files]
+
+    def write(destination: Destination) -> None:
+        for file in files:
+            with destination.create(destination.folder / file.name) as stream:
+                write_safetensors(stream, file.tensors, file.metadata)
         if network.rank == 0 and not adapters:
-            write_configs(model, model_dir, folder, torch.float32)
+            write_configs(model, model_dir, destination.folder, torch.float32)
+
+    return write
 
 
 @torch.no_grad()
@@ -58,17 +72,16 @@ def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path) ->
     _read(moments, folder, "optimizer")
 
 
-def _write(network: Network, tensors: dict[str, Tensor], folder: Path, kind: str) -> None:
+def _own_file(network: Network, tensors: dict[str, Tensor], kind: str) -> _File:
     mesh, rank = network.mesh, network.rank
-    # safetensors writes several metadata entries in a random order, so there is one.
     if mesh is None or mesh.parallel.ranks == 1:
-        path, metadata = folder / f"{kind}.safetensors", {"format": "pt"}
+        file, metadata = f"{kind}.safetensors", {"format": "pt"}
     else:
         tensors = {name: tensor for name, tensor in tensors.items() if not is_duplicate(tensor, mesh)}
         starts = {name: [span.start for span in local_ranges(tensor)] for name, tensor in tensors.items()}
         parts = {name: [list(tensor.shape), starts[name]] for name, tensor in tensors.items()}
-        path, metadata = folder / f"{kind}.{rank}-of-{mesh.parallel.ranks}.safetensors", {"parts": json.dumps(parts)}
-    save_file({name: local(tensor).detach().contiguous() for name, tensor in tensors.items()}, path, metadata)
+        file, metadata = f"{kind}.{rank}-of-{mesh.parallel.ranks}.safetensors", {"parts": json.dumps(parts)}
+    return _File(file, {name: local(tensor) for name, tensor in tensors.items()}, metadata)
 
 
 def _read(tensors: dict[str, Tensor], folder: Path, kind: str) -> None:

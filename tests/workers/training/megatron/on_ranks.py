@@ -8,7 +8,15 @@ import torch
 
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.errors import BadInput, RunFailed
-from tests.workers.training.support import ADAMW, FORWARD, make_samples, shard_of, snapshot, weighted_loss
+from tests.workers.training.support import (
+    ADAMW,
+    FORWARD,
+    make_samples,
+    save_checkpoint,
+    shard_of,
+    snapshot,
+    weighted_loss,
+)
 
 SAMPLINGS = [
     SamplingConfig(temperature=0.7),
@@ -75,7 +83,7 @@ def resume(folder, steps, parallel, load=None, save=None, **policy):
         trainer.load(load)
     norms = train(trainer, steps, parallel)
     if save:
-        trainer.save(save)
+        save_checkpoint(trainer, save)
     return snapshot(trainer), norms
 
 

@@ -1,0 +1,57 @@
+"""A rank's state, copied to the host, so that it can be written while training goes on."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from stepwell.workers.transfer.pinned import host_buffer
+
+K = TypeVar("K")
+
+_ALIGNMENT = 64
+
+
+class Destination(NamedTuple):
+    """Where a snapshot is written."""
+
+    folder: Path
+    create: Callable[[Path], AbstractContextManager[BinaryIO]]
+    """Opens a new file of `folder`, to be written from start to end. Only rank 0 may write files in another way."""
+    group: ProcessGroup | None
+    """All ranks, for the writers' collectives alone. None if there is one rank."""
+
+
+Snapshot = Callable[[Destination], None]
+"""Writes a rank's part of a checkpoint. All ranks call theirs together, in any thread. It reads no live tensor."""
+
+
+class Staging:
+    """A rank's host buffer. Each `copy` overwrites the one before."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @torch.no_grad()
+    def copy(self, tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+        """Contiguous copies of plain tensors, complete when this returns."""
+        *starts, size = accumulate((-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in tensors.values()), initial=0)
+        gpu = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
+        if len(self._buffer) < size:
+            self._buffer = host_buffer(size, gpu or torch.device("cpu"))
+        copies = {}
+        for (key, tensor), start in zip(tensors.items(), starts, strict=True):
+            # A storage for each: `torch.save` writes the whole storage of a view.
+            raw = torch.from_numpy(self._buffer.numpy()[start : start + tensor.nbytes])
+            copy = (
+                raw.view(tensor.dtype).view(tensor.shape) if tensor.numel() else torch.empty_like(tensor, device="cpu")
+            )
+            copies[key] = copy.copy_(tensor, non_blocking=True)
+        if gpu:
+            torch.cuda.synchronize(gpu)
+        return copies
