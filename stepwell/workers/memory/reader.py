@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
@@ -22,6 +21,7 @@ from stepwell.errors import BadInput
 from stepwell.startup import collect_garbage_less_often
 from stepwell.workers.memory.shape import ModelShape
 from stepwell.workers.models.check import check_model
+from stepwell.workers.models.frozen import is_stored_in_bfloat16
 from stepwell.workers.models.lora import adapter_targets
 from stepwell.workers.models.packed import can_pack
 from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
@@ -62,7 +62,7 @@ def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
         largest_layer=max(map(_count, layers.values()), default=0),
         largest_weight=max(p.numel() for p in model.parameters()),
         is_tied=head is model.get_input_embeddings().weight,
-        is_stored_in_bfloat16=AutoConfig.from_pretrained(model_dir).dtype == torch.bfloat16,
+        is_stored_in_bfloat16=is_stored_in_bfloat16(model_dir),
         layers=depth,
         has_marked_layers=bool(marked),
         can_shard=bool(marked) and not hasattr(model.config, "quantization_config"),

@@ -56,6 +56,9 @@ def configure(policy: PolicyConfig, threads: int) -> Compute:
     deterministic = not cuda if policy.deterministic is None else policy.deterministic
     if cuda and deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if cuda:
+        # torch prefers cuDNN's attention on Hopper. It plans once for each length, and prompts have many.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(deterministic)
     # Nothing here reads memory before writing it, and filling it is slow.
@@ -77,7 +80,10 @@ def half_the_threads() -> Iterator[None]:
 
 def load_model(folder: Path, compute: Compute, dtype: torch.dtype) -> PreTrainedModel:
     """The model with weights of type `dtype`, in evaluation mode and so without dropout."""
-    model = load_on_cpu(folder, dtype)
+    return move_to_device(load_on_cpu(folder, dtype), compute)
+
+
+def move_to_device(model: PreTrainedModel, compute: Compute) -> PreTrainedModel:
     # Loaded tensors can be views of the file. Its layout would then decide their alignment, and so rounding.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.to(compute.device, copy=True)

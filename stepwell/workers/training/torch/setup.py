@@ -1,6 +1,6 @@
 """Building the model and its optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from stepwell.configs.policy import PolicyConfig
-from stepwell.workers.models.compute import Compute, half_the_threads, load_model
+from stepwell.workers.models.compute import Compute, half_the_threads, load_on_cpu, move_to_device
+from stepwell.workers.models.frozen import cast_by_autocast, cast_by_fsdp, is_stored_in_bfloat16
 from stepwell.workers.models.linear import use_onednn
 from stepwell.workers.models.lora import add_adapters, initial_adapters, trained_parameters
 from stepwell.workers.models.packed import IMPLEMENTATION, Attend, can_pack, enable_packing, hidden_states
@@ -44,20 +45,27 @@ class Network:
 def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, trainable: bool, seed: int) -> Network:
     check_layout(model_dir, policy)
     mesh = join_mesh(policy.parallel, compute.device) if is_sharded(policy) else None
-    # A frozen model is fp32 under autocast too, so that it rounds exactly as the trained one does.
+    # A frozen model runs under autocast too, so that it rounds exactly as the trained one does.
+    # A LoRA base is exported as well, which must lose nothing.
+    narrows = compute.dtype != torch.float32 and (
+        not trainable or (policy.lora.enabled and is_stored_in_bfloat16(model_dir))
+    )
     if mesh is None:
         with half_the_threads():
-            model = load_model(model_dir, compute, torch.float32)
-            packed = enable_packing(model)
+            model = load_on_cpu(model_dir, torch.float32)
+            _retype(cast_by_autocast(model) if narrows else [], compute.dtype)
+            move_to_device(model, compute)
+            packed = _enable_packing_by_config(model) if narrows else enable_packing(model)
     else:
         model = build_skeleton(model_dir)
-        if packed := can_pack(model.config):
-            model.set_attn_implementation(IMPLEMENTATION)
+        _retype(cast_by_fsdp(model) if narrows else [], compute.dtype)
+        packed = _enable_packing_by_config(model)
         if compute.takes_onednn:
             use_onednn(model)
     model.requires_grad_(trainable)
     if trainable and policy.lora.enabled:
         add_adapters(model, policy)
+        _retype(trained_parameters(model).values(), torch.float32)  # peft gives them their base layer's type
     if trainable and policy.activation_checkpointing:
         # transformers' own switch works only in training mode, which would turn dropout on.
         for layer in decoder_layers(model).values():
@@ -81,6 +89,18 @@ def build_optimizer(model: nn.Module) -> torch.optim.AdamW:
     for parameter in trained_parameters(model).values():
         groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     return torch.optim.AdamW([{"params": group} for group in groups.values()], fused=True)
+
+
+def _retype(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.to(dtype)
+
+
+def _enable_packing_by_config(model: PreTrainedModel) -> bool:
+    """For a model that can't be probed itself: it has no weights yet, or runs only under autocast."""
+    if packed := can_pack(model.config):
+        model.set_attn_implementation(IMPLEMENTATION)
+    return packed
 
 
 def _as_forward_pass(model: Any) -> Any:
