@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
@@ -15,9 +16,17 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from stepwell.workers.models.files import SAFETENSORS, SAFETENSORS_INDEX
+from stepwell.workers.models.stored import StackedExperts, StoredTensor, stored_tensors
 
 
 def build_skeleton(folder: Path, auto: Any = AutoModelForCausalLM) -> PreTrainedModel:
@@ -73,22 +82,37 @@ def names_in_model(
 def stored_weights(folder: Path) -> Iterator[tuple[str, list[int], Any]]:
     """Each weight's name in the model, its shape, and something to slice it from.
 
-    Only the slice is read, unless transformers has to assemble the weight, as it does from a layer's experts.
+    Only the slice's rows are read, and of a layer's experts only those that it takes. Any other weight that
+    transformers has to assemble is read whole.
     """
     model = build_skeleton(folder)
     assembled: dict[str, WeightConverter] = {}
+    sources: dict[tuple[str, str], list[StoredTensor]] = defaultdict(list)
     with ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in weight_files(folder)]
-        files = {key: file for file in opened for key in file.offset_keys()}
-        for key, name, rule in names_in_model(model, files):
-            if rule is not None:
-                converter = assembled.setdefault(name, deepcopy(rule[0]))
-                converter.add_tensor(name, key, rule[1], partial(files[key].get_tensor, key))  # type: ignore[arg-type]
-            else:
-                stored = files[key].get_slice(key)
-                yield name, stored.get_shape(), stored
+        tensors: dict[str, StoredTensor] = {}
+        for path in weight_files(folder):
+            tensors |= stored_tensors(path, stack.enter_context(safe_open(path, "pt", backend="pread")))
+        for key, name, rule in names_in_model(model, tensors):
+            if rule is None:
+                yield name, tensors[key].shape, tensors[key]
+                continue
+            if name not in assembled:
+                assembled[name] = deepcopy(rule[0])
+            assembled[name].add_tensor(name, key, rule[1], partial(tensors[key].__getitem__, ...))  # type: ignore[arg-type]
+            sources[name, rule[1]].append(tensors[key])
         while assembled:
             first, converter = assembled.popitem()
+            if _only_stacks(converter, parts := [sources[first, pattern] for pattern in converter.source_patterns]):
+                experts = StackedExperts(parts)
+                yield first, experts.shape, experts
+                continue
             for name, value in converter.convert(first, model=model, config=model.config).items():
                 tensor = value[0] if isinstance(value, list) else value
                 yield name, list(tensor.shape), tensor
+
+
+def _only_stacks(converter: WeightConverter, parts: list[list[StoredTensor]]) -> bool:
+    """Whether the converter stacks experts, all of one shape, and does no more than join their weights by rows."""
+    steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
+    is_regular = all(part and [each.shape for each in part] == [part[0].shape] * len(parts[0]) for part in parts)
+    return is_regular and steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.errors import BadInput, RunFailed
+from stepwell.workers.models.skeleton import stored_weights
 from tests.workers.training.support import (
     ADAMW,
     FORWARD,
@@ -118,3 +121,22 @@ def steps_around_an_offload(folder, parallel, **policy):
         trainer.onload()
     train(trainer, [1], parallel)
     return snapshot(trainer)
+
+
+def bytes_read_and_held(folder, parallel):
+    """What this rank's system calls read while its weights are loaded, and how much it has of them."""
+    from stepwell.workers.training.megatron import backend
+
+    def read_so_far():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    def counting(*args):
+        counts.append(read_so_far())
+        load_weights(*args)
+        counts.append(read_so_far())
+
+    counts, load_weights = [], backend.load_weights
+    list(stored_weights(folder))  # with its imports, which are reads too
+    with mock.patch.object(backend, "load_weights", counting):
+        trainer = make_megatron(folder, trainable=False, parallel=parallel)
+    return counts[1] - counts[0], sum(parameter.nbytes for parameter in trainer.model.parameters())

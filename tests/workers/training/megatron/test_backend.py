@@ -193,3 +193,9 @@ def test_a_gpu_trains_like_the_torch_backend_and_resumes(tiny, tmp_path, name):
     # Transformer Engine multiplies float32 as TF32.
     assert norms == pytest.approx(with_torch(tiny(name))["norms"][1:], rel=1e-2)
     assert_close(weights, with_torch(tiny(name))["weights"], 5e-3)
+
+
+def test_a_rank_reads_only_its_own_layers_and_experts(tiny, tmp_path):
+    folder = save_tiny_model(tmp_path, "qwen3_moe", tied=False, moe_intermediate_size=2048)
+    for read, held in run("expert-pipeline", on_ranks.bytes_read_and_held, folder):
+        assert held <= read < 1.05 * held < 0.3 * (folder / "model.safetensors").stat().st_size
