@@ -1,11 +1,13 @@
 """The kinds of worker, and how many of each a recipe needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
 from stepwell.configs.recipe import Recipe
 
 RoleName = Literal["store", "trainer", "reference", "generator", "scorer"]
+MODEL_ROLES: tuple[RoleName, ...] = ("trainer", "reference", "generator")
+"""The roles that hold a model, and so use GPUs."""
 
 
 class Role(NamedTuple):
@@ -35,6 +37,11 @@ ROLES: dict[RoleName, Role] = {
     "scorer": Role(f"{_ACTORS}.scorer:ScorerWorker", lambda recipe: recipe.env.num_workers),
 }
 """In the order in which they finish starting."""
+
+
+def role_sizes(recipe: Recipe, roles: Collection[RoleName]) -> dict[RoleName, int]:
+    """The number of workers of each of `roles` that has any, in the order of `ROLES`."""
+    return {name: size for name, role in ROLES.items() if name in roles and (size := role.size(recipe))}
 
 
 def log_name(role: str, rank: int) -> str:

@@ -8,9 +8,11 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from stepwell.dataplane.stores.shard import StoreShards
-from stepwell.errors import Gone, StepwellError
+from stepwell.errors import Gone, RunFailed, StepwellError
+from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.cluster.out_of_memory import out_of_memory
 from stepwell.workers.cluster.placement import Request
-from stepwell.workers.cluster.roles import RoleName
+from stepwell.workers.cluster.roles import MODEL_ROLES, ROLES, RoleName
 
 
 class Outcome(NamedTuple):
@@ -42,17 +44,18 @@ class Host:
 
     def __init__(self) -> None:
         self._worker: Any = None
+        self._started_as: tuple[RoleName, WorkerSetup] | None = None
+        self._out_of_memory: RunFailed | None = None
+        """Answers every later call too, since the worker may have stopped in the middle of an update."""
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Outcome:
+        if self._out_of_memory:
+            return Outcome(None, self._out_of_memory, {})
         try:
             target = self if method in ("load", "run", "start", "ping") else self._worker
             result = getattr(target, method)(*args, **kwargs or {})
-        except (StepwellError, Gone) as error:
-            return Outcome(None, error, {})
         except Exception as error:
-            traceback.print_exc()
-            first_line = str(error).strip().partition("\n")[0]
-            return Outcome(None, Unexpected(f"{type(error).__name__}: {first_line}"), {})
+            return Outcome(None, self._for_the_driver(error), {})
         client = getattr(self._worker, "client", None)
         return Outcome(result, None, client.take_traffic() if client else {})
 
@@ -64,12 +67,22 @@ class Host:
         return pkgutil.resolve_name(name)(*args)
 
     def start(self, builder: str, *args: Any) -> None:
+        if role := next((role for role in MODEL_ROLES if ROLES[role].builder == builder), None):
+            self._started_as = role, args[0]
         self._worker = self.run(builder, *args)
 
     def ping(self) -> int:
         if hasattr(self._worker, "check_health"):
             self._worker.check_health()
         return os.getpid()
+
+    def _for_the_driver(self, error: Exception) -> Exception:
+        self._out_of_memory = out_of_memory(error, *self._started_as) if self._started_as else None
+        if isinstance(error, StepwellError | Gone) and not self._out_of_memory:
+            return error
+        traceback.print_exception(error)
+        first_line = str(error).strip().partition("\n")[0]
+        return self._out_of_memory or Unexpected(f"{type(error).__name__}: {first_line}")
 
 
 class Actor(Protocol):

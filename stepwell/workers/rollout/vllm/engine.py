@@ -1,6 +1,9 @@
 """Starting the engine that a policy describes."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +60,7 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
     }
     try:
         # Only for the engine's own process groups: those that this process joins later may span nodes.
-        with temporary_environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
+        with temporary_environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}), with_ranks_errors():
             llm = LLM(str(model_dir), **arguments)
     except (ValueError, VLLMValidationError) as error:
         if "Free memory on device" in str(error):  # the worker that this one replaces may still be leaving
@@ -66,6 +69,22 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
     if generation.vllm_cfg.tensor_parallel_size > 1:
         llm.collective_rpc("end_with_parent")
     return llm
+
+
+@contextmanager
+def with_ranks_errors() -> Iterator[None]:
+    """A rank that fails to start, as on a full GPU, leaves its error only in the log that all ranks share."""
+    start = os.fstat(1).st_size
+    try:
+        yield
+    except Exception as error:
+        log = Path("/proc/self/fd/1")
+        if "WorkerProc initialization failed" not in str(error) or not log.is_file():
+            raise
+        with log.open("rb") as file:
+            file.seek(start)
+            raised = re.findall(r"[\w.]+Error: .*", file.read().decode(errors="replace"))
+        raise RuntimeError("\n".join(dict.fromkeys([*raised, str(error)]))) from error
 
 
 def _cpu_arguments(config: Any, policy: PolicyConfig, compute: Compute) -> dict[str, Any]:
