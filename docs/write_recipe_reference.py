@@ -12,7 +12,8 @@ PAGE = Path(__file__).with_name("recipe-reference.md")
 INTRODUCTION = """# Recipe reference
 
 Every setting, from the models in `stepwell/configs`; `docs/write_recipe_reference.py` writes this page.
-[Recipes](recipes.md) explains the file format. Settings marked * may change on resume."""
+[Recipes](recipes.md) explains the file format. Settings marked * may change on resume. Some null defaults are
+[chosen for the hardware](defaults.md)."""
 
 
 def render() -> str:

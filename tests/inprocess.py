@@ -6,6 +6,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 from matplotlib.figure import Figure
@@ -20,8 +21,10 @@ from stepwell.records import files
 from stepwell.records.tracking.picture import draw
 from stepwell.tasks.callbacks import Callback, CallbackList
 from stepwell.workers.checks.preflight import preflight
+from stepwell.workers.cluster.hardware import Hardware
 from stepwell.workers.cluster.placement import Request
 from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
+from stepwell.workers.memory.reader import read_shape
 from tests.rewards import Rewards
 
 
@@ -121,6 +124,7 @@ class Runtime(Callback):
         self.draws = draws  # MLflow's picture, which takes as long as the run
         self.faults, self.actors, self.calls, self.warnings = faults, [], [], []
         self.notes, self.request = [], Request((1,), False, {})
+        self.hardware = Hardware([0])
         self.run, self.running, self.driver_is_dead = None, None, False
 
     @property
@@ -193,7 +197,8 @@ class GraderHere(Rewards):
 
 @contextmanager
 def without_ray(runtime):
-    write_once = files.write_once
+    write_once, cluster = files.write_once, mock.MagicMock()
+    cluster.__enter__().hardware.return_value = runtime.hardware
 
     def write_with_faults(file, data):
         if threading.current_thread() is not threading.main_thread():
@@ -203,7 +208,10 @@ def without_ray(runtime):
         return runtime.strike(f"journal.{file.parent.name}", "after")
 
     with (
-        mock.patch("stepwell.flows.session.RayCluster"),
+        mock.patch("stepwell.flows.session.RayCluster", return_value=cluster),
+        mock.patch.object(
+            Staged, "model_shape", lambda self: read_shape(Path(self.inputs.model.folder), self.recipe.policy)
+        ),
         mock.patch("stepwell.workers.cluster.ray_runtime.RayRuntime", return_value=runtime),
         # Deadlines count ticks, so they run out without any waiting.
         mock.patch("stepwell.workers.cluster.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),

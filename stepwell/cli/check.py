@@ -4,11 +4,16 @@ import json
 import textwrap
 from argparse import Namespace
 from os.path import commonpath, relpath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell.cli.capture import capture_output
 from stepwell.cli.text import one_line, printable, table
 from stepwell.configs.loader import load_recipe
+from stepwell.tasks.callbacks import Callback
+
+if TYPE_CHECKING:
+    from stepwell.flows.defaults import Choice
+    from stepwell.flows.inputs import Staged
 
 _SHOWN = 5000
 """How many characters are shown at each end of a long prompt."""
@@ -19,14 +24,15 @@ def check(args: Namespace) -> None:
     from stepwell.environments.cells import as_text  # after the recipe, whose errors should be instant
     from stepwell.flows.inputs import stage_inputs
     from stepwell.records.plan import last_by_epochs
-    from stepwell.tasks.callbacks import Callback
 
     with capture_output(), stage_inputs(recipe, Callback()) as staged:
         found = staged.preflight(try_rewards="full")
+        choice = _choose_for_this_machine(staged, found)
     data, model = staged.inputs.data, staged.inputs.model
     counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}
     if args.json:
-        print(json.dumps({"config": recipe.public(), **counts, **found}))
+        memory = {"memory": choice.memory.model_dump()} if choice and choice.memory else {}
+        print(json.dumps({"config": recipe.public(), **counts, **found, **memory}))
         return
     grpo, example = recipe.grpo, found["examples"][0]
     print(f"Model       {model.name} (revision {model.revision[:12]})")
@@ -39,6 +45,8 @@ def check(args: Namespace) -> None:
     print(f"Prompts     {lengths} tokens; none is too long for {recipe.policy.max_total_sequence_length}")
     steps = last_by_epochs(recipe, staged.inputs)
     print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
+    if choice and choice.summary:
+        print(f"GPUs        {choice.summary}")
     if len(prompt := example["prompt"]) > 2 * _SHOWN:
         prompt = f"{prompt[:_SHOWN]}\n[{len(prompt) - 2 * _SHOWN:,} more characters]\n{prompt[-_SHOWN:]}"
     print(f"\nThe first prompt:\n{textwrap.indent(printable(prompt).rstrip(), '  ')}")
@@ -50,6 +58,25 @@ def check(args: Namespace) -> None:
     for warning in found["warnings"]:
         print(f"\nwarning: {printable(warning)}")
     print("\nRead the warnings before you train." if found["warnings"] else "\nReady to train.")
+
+
+class _Warnings(Callback):
+    def __init__(self, found: list[str]) -> None:
+        self._found = found
+
+    def warn(self, text: str) -> None:
+        self._found.append(text)
+
+
+def _choose_for_this_machine(staged: "Staged", found: dict[str, Any]) -> "Choice | None":
+    """None if the workers will run elsewhere, or on CPUs."""
+    from stepwell.flows.defaults import choose_defaults
+    from stepwell.workers.cluster.hardware import this_machine
+    from stepwell.workers.cluster.ray_cluster import RayCluster
+
+    if not RayCluster(staged.recipe.cluster).is_private or not (hardware := this_machine()).gpu_bytes:
+        return None
+    return choose_defaults(staged, hardware, _Warnings(found["warnings"]))
 
 
 def _scores(found: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The settings whose default is chosen for the hardware."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from stepwell.configs.base import Section
@@ -17,12 +18,17 @@ RELEASED_DEFAULTS: dict[str, Any] = {REPLICAS: 1, BATCH_SIZE: 64, WEIGHT_SYNC: "
 """What these settings were in release 0.1.0, which chose nothing."""
 
 
+def left_open(recipe: Section) -> list[str]:
+    """The keys whose values `recipe` leaves to the hardware."""
+    return [key for key in (REPLICAS, BATCH_SIZE, CHECKPOINTING, OFFLOAD) if attrgetter(key)(recipe) is None]
+
+
 def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
-    """A copy in which each dotted key of `defaults` has that value, if it was null. Nothing is validated."""
+    """A copy, not validated, in which each dotted key that was null or not given has its value in `defaults`."""
     for key, value in defaults.items():
         name, _, rest = key.partition(".")
         if rest:
             section = section.model_copy(update={name: with_defaults(getattr(section, name), {rest: value})})
-        elif getattr(section, name) is None:
+        elif getattr(section, name) is None or name not in section.model_fields_set:
             section = section.model_copy(update={name: value})
     return section

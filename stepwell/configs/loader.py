@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stepwell.configs import schema
+from stepwell.configs.automatic import WEIGHT_SYNC
 from stepwell.configs.base import error_text
 from stepwell.configs.interpolations import resolve
 from stepwell.configs.paths import resolve_paths, user_path
@@ -57,13 +58,15 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """A copy of `recipe` with `key=value` overrides applied."""
-    return _build_recipe(_escape(recipe.model_dump(mode="json")), [], overrides, "the recipe")
+    given = _Layer("the recipe", Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))))
+    return _build_recipe(_escape(recipe.model_dump(mode="json")), [given], overrides, given.label)
 
 
 def recipe_from(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Builds a recipe from nested settings, with the same checks as for a file."""
     plain = json.loads(json.dumps(settings, default=str))
-    return _build_recipe(merge(schema.defaults(), _escape(plain)), [], overrides, "the settings", "overrides")
+    given = _Layer("the settings", Path.cwd(), frozenset(_leaves(plain)))
+    return _build_recipe(merge(schema.defaults(), _escape(plain)), [given], overrides, given.label, "overrides")
 
 
 def _build_recipe(
@@ -92,6 +95,9 @@ def _build_recipe(
     except ValidationError as error:
         problems = [_describe_error(details) for details in error.errors() if not _is_follow_on_error(details)]
         raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
+    if not any(tuple(WEIGHT_SYNC.split(".")) in layer.keys for layer in layers):
+        # It has no null, and a stored run keeps its own default unless it is told `auto`.
+        recipe.policy.generation.model_fields_set.discard("weight_sync")
     return resolve_paths(recipe, lambda key: origin(key.split(".")).folder)
 
 

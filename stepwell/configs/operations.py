@@ -128,6 +128,8 @@ class ClusterConfig(Section):
     """GPUs to use on each node; null means all that it has, and 0 means none."""
     threads_per_worker: int | None = Field(None, ge=1)
     """CPU threads of a model's worker; null means `OMP_NUM_THREADS`, or else its share of the node's cores."""
+    check_memory: bool = True
+    """Refuse a run that is predicted to be clearly too large for its GPUs. If false, that is only a warning."""
 
 
 class MlflowConfig(Section):

@@ -13,6 +13,8 @@ _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".ar
 def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> Recipe:
     """`folder_of(key)` is where a relative path under that key starts. Hub ids and built-in names stay."""
     settings = recipe.model_dump()
+    if "weight_sync" not in recipe.policy.generation.model_fields_set:  # a stored run then keeps its own default
+        del settings["policy"]["generation"]["weight_sync"]
     data, env = settings["data"], settings["env"]
 
     def anchor(section: dict[str, Any], prefix: str, name: str, how: Callable[[str, Path], str]) -> None:

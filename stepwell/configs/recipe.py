@@ -95,8 +95,9 @@ class Recipe(Section):
         generation = self.policy.generation
         ranks, replicas = self.policy.parallel.ranks, generation.replicas or 1
         slots = replicas * generation.vllm_cfg.tensor_parallel_size
-        if self.why_separate_gpus and generation.colocated.enabled:
-            raise ValueError(f"policy.generation.colocated.enabled contradicts {self.why_separate_gpus}")
+        for name in ("enabled", "offload"):
+            if self.why_separate_gpus and getattr(generation.colocated, name):
+                raise ValueError(f"policy.generation.colocated.{name} contradicts {self.why_separate_gpus}")
         needed = ranks + slots if self.why_separate_gpus else max(ranks, slots)
         workers = f"{ranks} trainer ranks (policy.parallel) and {replicas} generators (policy.generation.replicas)"
         if nodes and gpus and nodes * gpus < needed:

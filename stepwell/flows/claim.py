@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from glob import glob
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from stepwell.configs.automatic import WEIGHT_SYNC, with_defaults
 from stepwell.configs.paths import split_selection, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
@@ -18,7 +20,15 @@ from stepwell.flows.inputs import Staged, find_model, stage_inputs
 from stepwell.records import files, lock
 from stepwell.records.exports import damaged_export
 from stepwell.records.fork import ForkPoint
-from stepwell.records.identity import differences, last_start, new_start, recipe_of, start_date
+from stepwell.records.identity import (
+    differences,
+    kept_defaults,
+    last_start,
+    new_start,
+    recipe_as_run,
+    recipe_of,
+    start_date,
+)
 from stepwell.records.input_copies import keep_code, keep_starting_model
 from stepwell.records.journal import Journal
 from stepwell.records.moved import refuse_moved_files
@@ -47,14 +57,15 @@ class Claim:
     def is_complete(self) -> bool:
         """Whether this very recipe has already run to its end here."""
         start, end = self.journal.starts.last(), self.journal.ending()
-        is_same = start is not None and recipe_of(start).public() == self.staged.recipe.public()
+        recipe = self.staged.recipe
+        is_same = start and recipe_as_run(start).public() == with_defaults(recipe, start.defaults).public()
         if not (is_same and end and end.state == "completed" and self.journal.model.is_dir()):
             return False
         step = self.journal.commits.last_number()
         has_records = not step or bool(self.journal.commits.intact(step) and self.journal.seals.intact(step))
         return has_records and step == self.num_steps
 
-    def begin(self, callback: Callback) -> None:
+    def begin(self, defaults: dict[str, Any], callback: Callback) -> None:
         journal, recipe, inputs = self.journal, self.staged.recipe, self.staged.inputs
         journal.remove_partials()
         if before := journal.starts.last():
@@ -73,7 +84,7 @@ class Claim:
         keep_code(journal, extension_code(recipe))
         add_missing_copies(journal)
         files.replace(journal.recipe_file, yaml.safe_dump(recipe.public(), sort_keys=False).encode())
-        journal.starts.append(new_start(recipe, inputs))
+        journal.starts.append(new_start(recipe, inputs, defaults))
 
     def _create(self) -> None:
         """Starts an empty journal. `claim_folder` has made sure that what it deletes is from an abandoned start."""
@@ -117,6 +128,8 @@ def claim_folder(
             raise BadInput(reason)
         if origin := journal if journal.starts.numbers() else earlier:
             staged = replace(staged, inputs=staged.inputs.model_copy(update={"date": start_date(origin)}))
+        if weight_sync := kept_defaults(journal).get(WEIGHT_SYNC):  # stored as `auto`, it would count as asked for
+            staged = replace(staged, recipe=with_defaults(recipe, {WEIGHT_SYNC: weight_sync}))
         claim = Claim(staged, journal, fork)
         if journal.starts.numbers():
             if not claim.is_complete() or damaged_export(journal):

@@ -15,6 +15,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.errors import BadInput, Recoverable, RunFailed
+from stepwell.flows.defaults import choose_defaults
 from stepwell.flows.inputs import Staged, stage_inputs
 from stepwell.flows.parameters import recipe_of_flow_run
 from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
@@ -84,10 +85,14 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
         journal, callbacks = Journal(folder), CallbackList(callback)
         cluster = stack.enter_context(RayCluster(recipe.cluster))
         callbacks.stage("Checking prompts and rewards")
-        staged.preflight()
+        staged.preflight(cluster_has_gpus=cluster.has_gpus())
         files.link_tree(staged.data, journal.data)
         journal.logs.mkdir()
         roles: set[RoleName] = {"store", "generator", "scorer"}
+        choice = choose_defaults(staged, cluster.hardware(recipe), callbacks, roles)
+        recipe = choice.recipe
+        if choice.summary:
+            callbacks.note(f"GPUs: {choice.summary}")
         fleet = stack.enter_context(start_fleet(cluster, recipe, staged.inputs, journal.folder, roles))
         algorithm = ALGORITHMS[recipe.algorithm.section]()
         callbacks.stage("Generating and scoring replies")

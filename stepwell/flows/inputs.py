@@ -25,6 +25,7 @@ from stepwell.records.schema import Inputs, ModelInfo
 from stepwell.records.tracking.registry import fetch_model
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.actors.user_code import locate_extension, named_code
+from stepwell.workers.memory.shape import ModelShape
 from stepwell.workers.models.source import resolve_model, same_model_in
 
 _OUTPUT_LIMIT = OutputLimit(lines=500_000, mebibytes=256)
@@ -38,22 +39,32 @@ class Staged:
     """A temporary copy of the rows."""
 
     def preflight(
-        self, *, try_rewards: Literal["quick", "full"] | None = None, has_begun: bool = False
+        self,
+        *,
+        try_rewards: Literal["quick", "full"] | None = None,
+        has_begun: bool = False,
+        cluster_has_gpus: bool | None = None,
     ) -> dict[str, Any]:
         """Runs the checks that need the tokenizer or the user's code, in a process of their own."""
         request = {
             "recipe": self.recipe.model_dump(mode="json"),
             "inputs": self.inputs.model_dump(mode="json"),
             "data": str(self.data),
-            "options": {"try_rewards": try_rewards, "has_begun": has_begun},
+            "options": {"try_rewards": try_rewards, "has_begun": has_begun, "cluster_has_gpus": cluster_has_gpus},
         }
-        report = self._run_preflight(request)
+        report = self._run("stepwell.workers.checks.preflight", request)
         if "error" in report:
             raise BadInput(report["error"])
         return report
 
-    def _run_preflight(self, request: dict[str, Any]) -> dict[str, Any]:
-        command = [sys.executable, "-P", "-m", "stepwell.workers.checks.preflight"]
+    def model_shape(self) -> ModelShape | None:
+        """What the memory prediction needs of the model. None for one that it can't measure, which may yet train."""
+        request = {"folder": self.inputs.model.folder, "policy": self.recipe.policy.model_dump(mode="json")}
+        report = self._run("stepwell.workers.memory.reader", request)
+        return None if "error" in report else ModelShape.model_validate(report)
+
+    def _run(self, program: str, request: dict[str, Any]) -> dict[str, Any]:
+        command = [sys.executable, "-P", "-m", program]
         limit_s, output = self.recipe.recovery.deadlines.startup, Output(_OUTPUT_LIMIT, forwards=False)
         with tempfile.TemporaryFile() as answer:  # not a pipe, which a process that the user's code forked would hold
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=answer, stderr=output.writer) as process:

@@ -40,7 +40,8 @@ def launch(
             from stepwell.flows.in_process import run_in_process
             from stepwell.flows.loop import train_to_the_end
 
-            name, parameters = run.journal.folder.name, {"config": recipe.public(), "run_dir": str(run.journal.folder)}
+            name = run.journal.folder.name
+            parameters = {"config": claim.staged.recipe.public(), "run_dir": str(run.journal.folder)}
             return run_in_process(
                 api, get_flow(), name, parameters, lambda: train_to_the_end(run, session, began), callback
             )

@@ -9,10 +9,12 @@ from stepwell.configs.loader import recipe_from
 from stepwell.configs.paths import resolve_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed, WorkerLost
+from stepwell.flows.defaults import choose_defaults
 from stepwell.flows.home import home
 from stepwell.flows.inputs import Staged, find_model
 from stepwell.flows.session import start_fleet
 from stepwell.records.schema import Inputs
+from stepwell.tasks.callbacks import Callback
 from stepwell.workers.cluster.ray_cluster import RayCluster
 from stepwell.workers.training.sample import Sample
 
@@ -32,9 +34,11 @@ class Policy:
         inputs = Inputs(model=find_model(self.recipe), data={}, reward_code={})
         with ExitStack() as stack:
             cluster = stack.enter_context(RayCluster(self.recipe.cluster))
-            Staged(self.recipe, inputs, Path()).preflight()
+            staged = Staged(self.recipe, inputs, Path())
+            staged.preflight(cluster_has_gpus=cluster.has_gpus())
+            chosen = choose_defaults(staged, cluster.hardware(self.recipe), Callback(), {"trainer"}).recipe
             self._folder = home("logs").parent
-            self._fleet = stack.enter_context(start_fleet(cluster, self.recipe, inputs, self._folder, {"trainer"}))
+            self._fleet = stack.enter_context(start_fleet(cluster, chosen, inputs, self._folder, {"trainer"}))
             with self._explaining_losses():
                 self._fleet.revive()
             self._cleanup = stack.pop_all()

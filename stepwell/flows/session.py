@@ -8,14 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from stepwell.configs.automatic import CHECKPOINTING, OFFLOAD, REPLICAS, with_defaults
+from stepwell.configs.automatic import OFFLOAD, with_defaults
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.dataplane.capacity import check_capacity, node_capacity
 from stepwell.errors import Recoverable, RunFailed
 from stepwell.flows.claim import Claim
+from stepwell.flows.defaults import choose_defaults
 from stepwell.flows.reporting.mlflow_view import MlflowView, check_tracking
 from stepwell.records.exports import exported_sizes
+from stepwell.records.identity import kept_defaults
 from stepwell.records.journal import Journal
 from stepwell.records.plan import Plan
 from stepwell.records.schema import End, Inputs
@@ -26,9 +28,8 @@ from stepwell.tasks.grpo.algorithm import Grpo
 from stepwell.tasks.run import Run
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
-from stepwell.workers.cluster.placement import count_replicas
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.roles import ROLES, RoleName
+from stepwell.workers.cluster.roles import RoleName, role_sizes
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo}
 """By their sections of the recipe."""
@@ -50,15 +51,20 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
     with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
         check_tracking(recipe, callbacks)
         callbacks.stage("Checking prompts and rewards")
-        claim.staged.preflight(try_rewards="quick", has_begun=bool(journal.starts.numbers()))
-        claim.begin(callbacks)
+        has_begun = bool(journal.starts.numbers())
+        claim.staged.preflight(try_rewards="quick", has_begun=has_begun, cluster_has_gpus=cluster.has_gpus())
+        callbacks.stage("Starting Ray")
+        choice = choose_defaults(claim.staged, cluster.hardware(recipe), callbacks, kept=kept_defaults(journal))
+        claim.begin(choice.defaults, callbacks)
+        recipe = choice.recipe
         stack.enter_context(_recording_the_end(journal))
         write_roster(journal, [])
         callbacks.on_open(journal, claim.num_steps)
         views.enter_context(_logging_to(journal.logs / "driver.log"))
         if recipe.data_plane.backend == "mooncake":
             callbacks.warn(_OPEN_PORTS)
-        callbacks.stage("Starting Ray")
+        if choice.summary:
+            callbacks.note(f"GPUs: {choice.summary}")
         algorithm = ALGORITHMS[recipe.algorithm.section]()
         roles: set[RoleName] = {"store", "trainer", "scorer", *algorithm.roles(recipe)}
         fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, roles))
@@ -76,21 +82,17 @@ def catch_up_views(claim: Claim, callbacks: CallbackList) -> RunResult:
 def start_fleet(
     cluster: RayCluster, recipe: Recipe, inputs: Inputs, folder: Path, roles: set[RoleName]
 ) -> closing[Fleet]:
-    """Starts the workers of `roles`, and does not wait for them."""
-    cluster.connect()
+    """Starts the workers of `roles`, and does not wait for them. `recipe` comes from `choose_defaults`."""
     from stepwell.workers.cluster.ray_runtime import RayRuntime  # slow to import
 
-    replicas = count_replicas(
-        recipe, cluster.node_gpus(), with_trainer="trainer" in roles, is_private=cluster.is_private
-    )
-    recipe = with_defaults(recipe, {REPLICAS: replicas, CHECKPOINTING: False})
-    sizes = {name: size for name, role in ROLES.items() if name in roles and (size := role.size(recipe))}
+    sizes = role_sizes(recipe, roles)
     setup = WorkerSetup.here(recipe, inputs, folder, is_local=cluster.is_private)
     with ExitStack() as stack:
         runtime = RayRuntime(Journal(folder).logs, recipe, sizes, is_private=cluster.is_private)
         stack.callback(runtime.close)
-        colocated = runtime.request.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
+        colocated = runtime.request.is_colocated(recipe)
         setup = replace(setup, colocated=colocated and "generator" in sizes and "trainer" in sizes)
+        # If it is still open, nothing is colocated, or the cluster has changed since the choice.
         setup = replace(setup, recipe=with_defaults(recipe, {OFFLOAD: setup.colocated and runtime.request.gpus}))
         if "store" in sizes:
             nodes, model_dir = len(runtime.request.per_node), Path(inputs.model.folder)

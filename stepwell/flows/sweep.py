@@ -110,13 +110,14 @@ def _run_dir(trial: Trial, folder: Path) -> Path:
 
 
 def _train(trial: Trial, run_dir: Path, group: str, callback: Callback, began: float) -> Standing:
-    settings = trial.config.model_dump()
-    settings["logger"]["mlflow"]["group"] = group
+    logger = trial.config.logger
+    logger = logger.model_copy(update={"mlflow": logger.mlflow.model_copy(update={"group": group})})
+    recipe = trial.config.model_copy(update={"logger": logger})
     resuming = is_retry()  # of the sweep: each trial is a new subflow
 
     @reporting_final_state()
     def train() -> RunResult:
-        result = train_in_flow(Recipe(**settings), run_dir, callback, began, resuming=resuming)
+        result = train_in_flow(recipe, run_dir, callback, began, resuming=resuming)
         if result.model_dir is None:
             raise RunFailed(_OUT_OF_TIME)
         return result

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from stepwell.configs.automatic import RELEASED_DEFAULTS, with_defaults
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.configs.released import stable_settings
 from stepwell.configs.resuming import DECIDE_VALIDATION, MAY_GROW, OPERATIONAL
@@ -20,9 +21,10 @@ _BY_CONTENT = ("policy.model_name", "data.train", "data.validation")
 _LIBRARIES = ("stepwell", "torch", "transformers", "ray", "prefect", "mlflow")
 
 
-def new_start(recipe: Recipe, inputs: Inputs) -> Start:
+def new_start(recipe: Recipe, inputs: Inputs, defaults: dict[str, Any]) -> Start:
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return Start(recipe=recipe.public(), inputs=inputs, versions=versions | {"python": platform.python_version()})
+    versions["python"] = platform.python_version()
+    return Start(recipe=recipe.public(), inputs=inputs, versions=versions, defaults=defaults)
 
 
 def last_start(journal: Journal) -> Start:
@@ -50,6 +52,17 @@ def start_date(journal: Journal) -> date:
 def recipe_of(start: Start) -> Recipe:
     # Through the model, so that a setting added since then has its default.
     return Recipe.model_validate(start.recipe)
+
+
+def recipe_as_run(start: Start) -> Recipe:
+    """The stored recipe, with what was chosen for the settings that it left to the hardware."""
+    return with_defaults(recipe_of(start), start.defaults)
+
+
+def kept_defaults(journal: Journal) -> dict[str, Any]:
+    """The defaults that the run goes on with. A choice with which it never got as far as any work is made again."""
+    start = journal.starts.last_intact()
+    return dict(start.defaults) if start and (journal.has_work() or start.defaults == RELEASED_DEFAULTS) else {}
 
 
 def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:

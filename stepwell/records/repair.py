@@ -123,7 +123,7 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
     def write(recipe: Recipe, data: dict[Split, DatasetInfo]) -> None:
         model = earlier.inputs.model if earlier else find_model(recipe)
         inputs = Inputs(model=model, data=data, reward_code={}, date=start_date(journal))
-        files.replace(file, encode_record(new_start(recipe, inputs)))
+        files.replace(file, encode_record(new_start(recipe, inputs, earlier.defaults if earlier else {})))
 
     report = f"{_problem(file)}, and has been rebuilt from"
     if earlier and (not recipe or differences(earlier, recipe, earlier.inputs)):  # the user has edited the file

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field
 
 from stepwell.configs.algorithm import UpdateSettings
+from stepwell.configs.automatic import RELEASED_DEFAULTS
 from stepwell.environments.datasets import DatasetInfo
 from stepwell.environments.sources import Split
 
@@ -68,6 +69,8 @@ class Start(Record, frozen=True):
     recipe: dict[str, Any]
     inputs: Inputs
     versions: dict[str, str]
+    defaults: dict[str, Any] = RELEASED_DEFAULTS
+    """What the settings that `recipe` leaves to the hardware stand for in this run, by dotted key."""
 
 
 class End(Record, frozen=True):

@@ -28,11 +28,7 @@ def record_recoveries(run: Run) -> None:
 
 def record_conditions(run: Run) -> None:
     """Compares what bit-exact results depend on with what it was before."""
-    settings = flatten(run.recipe.model_dump()) | {
-        "policy.train_mb_tokens": run.recipe.policy.micro_batch_tokens,
-        "policy.generation.batch_size": run.recipe.policy.generation.decode_batch_size,
-        "policy.generation.replicas": run.fleet.generators.size,
-    }
+    settings = flatten(run.recipe.model_dump()) | {"policy.train_mb_tokens": run.recipe.policy.micro_batch_tokens}
     facts = run.fleet.trainer.describe() | {k: str(v) for k, v in settings.items() if k.startswith(ROUNDING)}
     if run.algorithm.is_on_policy:
         facts |= {f"generator {name}": value for name, value in run.fleet.generators.as_one.describe().items()}

@@ -54,7 +54,7 @@ def unbroken(tmp_path_factory, tiny_model):
 
 def test_the_terminal_shows_stages_steps_and_a_summary_and_no_library_noise(unbroken):
     ours = r"Reading|Fetching|Checking|Run folder|Starting|Loading|Validating|Accuracy|Saving|Writing|Finishing|Done"
-    ours += r"|Prefect: embedded|Registered|warning: step 1.: for 10 steps, nearly all replies"
+    ours += r"|Predicting|GPUs: |Prefect: embedded|Registered|warning: step 1.: for 10 steps, nearly all replies"
     ours += r"|step \d+/16  reward \d\.\d\d .* left$|  (Accuracy|Prompt|Before|After|Model) |$"
     assert [line for line in unbroken.output.split("\n") if not re.match(ours, line)] == []
     assert re.search(

@@ -10,6 +10,7 @@ from ray.cluster_utils import Cluster
 
 from stepwell.configs.loader import load_recipe
 from stepwell.errors import RunFailed
+from stepwell.workers.cluster.ray_placement import find_hardware
 from stepwell.workers.cluster.ray_runtime import RayRuntime
 
 cluster = Cluster()
@@ -29,7 +30,8 @@ def whereabouts():
     return ray.get_runtime_context().get_node_id(), int(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
-report = {}
+hardware = find_hardware(load_recipe("quickstart"), is_private=False)
+report = {"node_gpus": hardware.node_gpus, "gpu_bytes": hardware.gpu_bytes}
 try:
     place(8, "recovery.deadlines.placement=1", "cluster.gpus_per_node=4")
 except RunFailed as error:

@@ -116,7 +116,9 @@ def test_ranks_land_in_order_of_node_and_gpu_and_too_large_a_request_is_named(tm
             str(tmp_path),
         ]
         env = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_TMPDIR": str(lan.folder), "PYTHONUNBUFFERED": "1"}
-        env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+        env |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PATH": f"{tmp_path}:{env['PATH']}"}
+        (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-aa11, 24576\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
         with Service("The script", script, env, log := tmp_path / "log", grace_s=0) as service:
             service.wait_until(lambda: '"places"' in log.read_text())
     report = json.loads(next(line for line in log.read_text().splitlines() if '"places"' in line))
@@ -125,6 +127,7 @@ def test_ranks_land_in_order_of_node_and_gpu_and_too_large_a_request_is_named(tm
     assert all(len(set(own)) == len(own) and list(own) == sorted(own) for own in (gpus[:3], gpus[3:]))
     assert "asks for 2 nodes with 4 GPUs, for 8 trainers" in report["refusal"]
     assert "has 2 nodes with 3 GPUs" in report["refusal"]
+    assert (report["node_gpus"], report["gpu_bytes"]) == ([3, 3], [24 * 2**30] * 2)
 
 
 @pytest.mark.extended

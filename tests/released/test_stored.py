@@ -15,14 +15,17 @@ import torch
 from prefect.flows import load_flow_from_entrypoint
 from safetensors.torch import load_file
 
+from stepwell.configs.automatic import RELEASED_DEFAULTS
 from stepwell.configs.loader import load_recipe, override_recipe
+from stepwell.configs.recipe import flatten
 from stepwell.flows.inputs import find_model
 from stepwell.flows.sweep import Trial, sweep
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
 from stepwell.records.identity import last_start, recipe_of, validation_method
 from stepwell.records.journal import Journal
-from tests.inprocess import train
+from stepwell.workers.cluster.hardware import Hardware
+from tests.inprocess import Runtime, train
 from tests.project import Project, mlflow_of, mlflow_steps, snapshot
 from tests.released.archive import ROOT, unpacked
 from tests.up import Up
@@ -72,6 +75,11 @@ def assert_ended_as_the_release_did(journal):
 
 def test_each_report_holds_what_the_releases_own_did(user):
     answers, before = json.loads((ROOT / "answers.json").read_text()), snapshot(KILLED.folder)
+    # Only these defaults have changed. They are now left to the hardware.
+    policy = answers["check recipe.yaml"][0]["config"]["policy"]
+    assert {key: flatten({"policy": policy})[key] for key in RELEASED_DEFAULTS} == RELEASED_DEFAULTS
+    policy["activation_checkpointing"] = None
+    policy["generation"] |= {"replicas": None, "batch_size": None, "weight_sync": "auto"}
     for words in answers.keys() - {"eval"}:
         lines = [json.loads(line) for line in user.cli(*words.split(), "--json").splitlines()]
         assert part_of(lines, answers[words]) == answers[words], words
@@ -105,7 +113,12 @@ def test_the_killed_run_is_forked(prefect):
 
 def test_the_finished_run_is_the_same_run_to_its_recipe_file_and_can_be_extended(prefect):
     recipe, run_id = load_recipe(ROOT / "recipe.yaml", ["grpo.max_num_steps=5"]), mlflow_of(FINISHED)[1]
-    train(recipe, FINISHED.folder)
+    runtime = Runtime([])
+    runtime.hardware = Hardware([8])  # on which a new run would choose otherwise
+    train(recipe, FINISHED.folder, runtime=runtime)
+    used = flatten(runtime.current("trainer").host._worker.recipe.public())
+    assert {key: used[key] for key in RELEASED_DEFAULTS} == RELEASED_DEFAULTS
+    assert "policy.generation" not in (FINISHED.inexact() or "")
     assert (mlflow_of(FINISHED)[1], mlflow_steps(FINISHED)) == (run_id, [1, 2, 3, 4, 5])
     methods = {validation.method for validation in FINISHED.validations}
     assert methods == {validation_method(recipe, last_start(FINISHED).inputs)}, "or accuracies can't be compared"

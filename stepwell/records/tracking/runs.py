@@ -82,7 +82,9 @@ def _search(client: "MlflowClient", experiment: str, our_id: str) -> list[Any]:
 
 def _describe(client: "MlflowClient", run: Any, journal: Journal) -> None:
     start, run_id, known = last_start(journal), run.info.run_id, run.data.params
-    settings = flatten(start.recipe) | {f"data.{split}_fingerprint": d.digest for split, d in start.inputs.data.items()}
+    settings = flatten(start.recipe)
+    settings |= {key: value for key, value in start.defaults.items() if settings.get(key) is None}
+    settings |= {f"data.{split}_fingerprint": d.digest for split, d in start.inputs.data.items()}
     settings["policy.revision"] = start.inputs.model.registered or start.inputs.model.revision
     settings = {legal_name(key): _as_text(value) for key, value in settings.items()}
     tags = {

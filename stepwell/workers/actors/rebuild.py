@@ -8,7 +8,7 @@ from stepwell.dataplane.stores.simple import SimpleStore
 from stepwell.processes.addresses import LOOPBACK
 from stepwell.records.batches import Batches, DamagedBatch
 from stepwell.records.checkpoints import Checkpoints, DamagedCheckpoint
-from stepwell.records.identity import last_start, recipe_of
+from stepwell.records.identity import last_start, recipe_as_run
 from stepwell.records.input_copies import kept_code
 from stepwell.records.journal import Journal
 from stepwell.records.moved import new_place
@@ -26,7 +26,7 @@ def export_step(
     start, conditions = last_start(journal), journal.conditions.last_intact()
     inputs = start.inputs.model_copy(update={"model": _starting_model(journal, start.inputs.model)})
     threads = int(conditions.facts["threads"]) if conditions and conditions.facts else None  # rounding depends on it
-    recipe = recipe_of(start)
+    recipe = recipe_as_run(start)
     if dtype:
         recipe = recipe.model_copy(
             update={"checkpointing": recipe.checkpointing.model_copy(update={"export_dtype": dtype})}

@@ -32,11 +32,13 @@ def preflight(
     *,
     try_rewards: "Depth | None" = None,
     has_begun: bool = False,
+    cluster_has_gpus: bool | None = None,
     owns_process: bool = False,
 ) -> dict[str, Any]:
     """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores.
 
     A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
+    `cluster_has_gpus` is about a Ray cluster of the user's that the driver has joined.
     """
     rewards = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}
     env_spec = EnvironmentSpec(recipe.env)
@@ -46,8 +48,8 @@ def preflight(
     from stepwell.workers.checks.rows import RowChecks
 
     prompter, config = _open_model(inputs, recipe, env_spec)
-    _check_backends(recipe, Path(inputs.model.folder))
-    _check_data_plane(recipe, Path(inputs.model.folder))
+    _check_backends(recipe, Path(inputs.model.folder), cluster_has_gpus)
+    _check_data_plane(recipe, Path(inputs.model.folder), cluster_has_gpus)
     if not inputs.data:
         return {}
     checks, limit = RowChecks(recipe, rewards, env_spec, prompter), recipe.policy.max_total_sequence_length
@@ -99,7 +101,22 @@ def _needs_torch(recipe: Recipe) -> bool:
     return not is_plain or any(options) or bool(recipe.data_plane.capacity_gib or recipe.env.environment)
 
 
-def _check_backends(recipe: Recipe, model_dir: Path) -> None:
+def _names_a_cluster(recipe: Recipe) -> bool:
+    return (recipe.cluster.address or os.environ.get("RAY_ADDRESS")) not in (None, "", "local")
+
+
+def _will_use_gpus(recipe: Recipe, cluster_has_gpus: bool | None) -> bool:
+    """This machine's GPUs count only if the workers run here. A cluster that was not asked may well have some."""
+    if recipe.cluster.gpus_per_node is not None:
+        return recipe.cluster.gpus_per_node > 0
+    if cluster_has_gpus is not None:
+        return cluster_has_gpus
+    import torch
+
+    return _names_a_cluster(recipe) or torch.cuda.is_available()
+
+
+def _check_backends(recipe: Recipe, model_dir: Path, cluster_has_gpus: bool | None) -> None:
     if _needs_torch(recipe):
         from stepwell.workers.actors.extension import check_trainer
 
@@ -107,17 +124,15 @@ def _check_backends(recipe: Recipe, model_dir: Path) -> None:
     if recipe.policy.generation.backend == "vllm":
         from stepwell.workers.rollout.vllm.check import check_vllm
 
-        check_vllm(model_dir, recipe.policy)
+        check_vllm(model_dir, recipe.policy, on_gpus=_will_use_gpus(recipe, cluster_has_gpus))
 
 
-def _check_data_plane(recipe: Recipe, model_dir: Path) -> None:
+def _check_data_plane(recipe: Recipe, model_dir: Path, cluster_has_gpus: bool | None) -> None:
     if recipe.data_plane.backend == "mooncake":
         import_mooncake()
     # On the user's own cluster, it is checked once the nodes are known.
-    if recipe.data_plane.capacity_gib and not (recipe.cluster.address or os.environ.get("RAY_ADDRESS")):
-        import torch
-
-        has_gpus = recipe.cluster.gpus_per_node != 0 and torch.cuda.is_available()
+    if recipe.data_plane.capacity_gib and cluster_has_gpus is None and not _names_a_cluster(recipe):
+        has_gpus = _will_use_gpus(recipe, None)
         check_capacity(recipe, model_dir, recipe.cluster.num_nodes or 1, has_gpus=has_gpus)
 
 

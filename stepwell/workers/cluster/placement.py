@@ -46,6 +46,10 @@ class Request:
             self.gpus and sum(self.per_node) < self.sizes.get("trainer", 0) + self.sizes.get("generator", 0) * self.span
         )
 
+    def is_colocated(self, recipe: Recipe) -> bool:
+        """On CPUs nothing is shared, but a recipe may ask for colocation all the same."""
+        return self.shares_gpus or bool(recipe.policy.generation.colocated.enabled)
+
     def slot_of(self, role: RoleName, rank: int) -> int:
         """Trainer ranks fill the slots from the front, and generators from the back: they share only if they must."""
         total = sum(self.per_node)

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Self
 
 from stepwell.configs.operations import ClusterConfig
+from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput
 from stepwell.processes.supervisor import Service
+from stepwell.workers.cluster.hardware import Hardware
 from stepwell.workers.cluster.ray_gcs import check_port_open, connecting, disconnected
 
 _ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray uploads the current folder under `uv run`
@@ -38,6 +40,7 @@ class RayCluster:
     def __init__(self, settings: ClusterConfig) -> None:
         self._address = settings.address or os.environ.get("RAY_ADDRESS")
         self._already_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self._has_connected = False
         self._head: tuple[Service, Path] | None = None
         self._cleanup = ExitStack()
 
@@ -65,7 +68,7 @@ class RayCluster:
 
         from stepwell.workers.cluster.ray_private import init_options
 
-        if self._already_connected:
+        if self._already_connected or self._has_connected:
             return
         address, options = str(self._address), init_options(is_private=self.is_private)
         if self._head:
@@ -86,12 +89,22 @@ class RayCluster:
             raise _cannot_join(address, cause, reinstall if "mismatch" in cause else "Check the cluster") from None
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise _cannot_join(address, str(error).strip().partition("\n")[0], "Start it") from None
+        self._has_connected = True
 
-    def node_gpus(self) -> list[int]:
-        """The number of GPUs of each node that takes workers. Needs `connect`."""
+    def has_gpus(self) -> bool | None:
+        """Whether the user's cluster has any. None for a private one, which is this machine and need not be up yet."""
+        if self.is_private:
+            return None
+        self.connect()
         from stepwell.workers.cluster.ray_placement import node_gpus
 
-        return node_gpus(is_private=self.is_private)
+        return any(node_gpus(is_private=False))
+
+    def hardware(self, recipe: Recipe) -> Hardware:
+        self.connect()
+        from stepwell.workers.cluster.ray_placement import find_hardware
+
+        return find_hardware(recipe, is_private=self.is_private)
 
 
 def _cannot_join(address: str, cause: str, remedy: str) -> BadInput:

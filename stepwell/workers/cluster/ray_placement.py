@@ -12,16 +12,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
-from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots
+from stepwell.workers.cluster.hardware import PROBE_TIMEOUT_S, Hardware, this_machine
+from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots, uses_gpus
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
 from stepwell.workers.cluster.ray_private import as_future
-from stepwell.workers.cluster.roles import RoleName
+from stepwell.workers.cluster.roles import MODEL_ROLES, RoleName
 
 # Just enough to keep workers off a node that offers no CPUs, such as a head. Workers share all of a node's cores.
 _CPU_BUNDLE = {"CPU": 0.01}
 _GPU_SHARE = 0.25
 """The fraction of a GPU that each actor reserves, so that a trainer, a reference and a generator can colocate."""
-_MODEL_ROLES = ("trainer", "reference", "generator")
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
@@ -32,6 +32,25 @@ def node_gpus(*, is_private: bool) -> list[int]:
     """The number of GPUs of each node that takes workers."""
     offers = [node["Resources"] for node in live_nodes().values()]
     return [int(each.get("GPU", 0)) for each in offers if is_private or "CPU" in each or "GPU" in each]
+
+
+def find_hardware(recipe: Recipe, *, is_private: bool) -> Hardware:
+    """Asks each node with GPUs about them, if the run will use any. This reserves nothing."""
+    counts = node_gpus(is_private=is_private)
+    if not uses_gpus(recipe, counts):
+        return Hardware(counts, is_private)
+    if is_private:
+        return this_machine()._replace(node_gpus=counts)
+    nodes = [node for node, described in live_nodes().items() if described["Resources"].get("GPU")]
+    probes = [run_on_node(node, _all_of_this_machine) for node in nodes]
+    found: list[Hardware] = [probe.result() for probe in wait(probes, PROBE_TIMEOUT_S).done if not probe.exception()]
+    is_known = len(found) == len(nodes) and all(each.gpu_bytes for each in found)
+    sizes = [size for each in found for size in each.gpu_bytes if is_known]
+    return Hardware(counts, is_private, sizes, any(each.lacks_transformer_engine for each in found))
+
+
+def _all_of_this_machine() -> Hardware:
+    return this_machine(all_gpus=True)
 
 
 def _gpu_of_bundle() -> str:
@@ -55,7 +74,8 @@ class RayPlacement:
         if is_private and not self.request.fits(self._node_gpus()):
             raise BadInput(
                 f"{self._request_text}, but this machine is {describe_nodes(self._node_gpus())}. "
-                "Ask for less in policy.parallel and cluster, or join a cluster with cluster.address."
+                "Ask for less in policy.parallel, policy.generation.replicas and cluster, or join a cluster with "
+                "cluster.address."
             )
         if is_private and not self.request.gpus:  # nothing to reserve or to order
             self.slots = [Slot(next(iter(live_nodes())), None, i) for i in range(sum(self.request.per_node))]
@@ -72,12 +92,12 @@ class RayPlacement:
 
     def gpus_of(self, role: RoleName, rank: int) -> list[str]:
         first, count = self.request.slot_of(role, rank), self.request.span if role == "generator" else 1
-        return [slot.gpu for slot in self.slots[first : first + count] if slot.gpu and role in _MODEL_ROLES]
+        return [slot.gpu for slot in self.slots[first : first + count] if slot.gpu and role in MODEL_ROLES]
 
     def options(self, role: RoleName, rank: int) -> dict[str, Any]:
         """The Ray options that schedule this worker's actor on its slot."""
         slot = self.slot_of(role, rank)
-        if slot.gpu is None or role not in _MODEL_ROLES:
+        if slot.gpu is None or role not in MODEL_ROLES:
             return {"scheduling_strategy": NodeAffinitySchedulingStrategy(slot.node, soft=False)}
         strategy = PlacementGroupSchedulingStrategy(self._groups[slot.node], slot.bundle)
         return {"num_gpus": _GPU_SHARE, "scheduling_strategy": strategy}
@@ -133,8 +153,8 @@ class RayPlacement:
         in_use = f" ({free:g} of its GPUs are not in use by others)" if self.request.gpus else ""
         return RunFailed(
             f"{self._request_text}, but after {self._deadline_s:g} s the Ray cluster has "
-            f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in policy.parallel and cluster, "
-            "or wait longer with recovery.deadlines.placement."
+            f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in policy.parallel, "
+            "policy.generation.replicas and cluster, or wait longer with recovery.deadlines.placement."
         )
 
     def _node_gpus(self) -> list[int]:

@@ -51,7 +51,8 @@ _REASONS = {
 }
 
 
-def check_vllm(model_dir: Path, policy: PolicyConfig) -> None:
+def check_vllm(model_dir: Path, policy: PolicyConfig, *, on_gpus: bool | None = None) -> None:
+    """`on_gpus` says where the engine will run. By default that is this process."""
     if find_spec("vllm") is None:
         raise BadInput("policy.generation.backend: vLLM is not installed. Install stepwell's `vllm` extra.")
     if getattr(whole := AutoConfig.from_pretrained(model_dir), "quantization_config", None):
@@ -63,7 +64,7 @@ def check_vllm(model_dir: Path, policy: PolicyConfig) -> None:
     check_sampling(policy.generation)
     _check_heads(config, policy.generation.vllm_cfg.tensor_parallel_size)
     _check_positions(config, policy.max_total_sequence_length)
-    if not torch.cuda.is_available():
+    if not (torch.cuda.is_available() if on_gpus is None else on_gpus):
         _check_cpu(config)
     if policy.generation.vllm_kwargs:
         _check_arguments(list(policy.generation.vllm_kwargs))
