@@ -27,6 +27,9 @@ from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
 from stepwell.workers.memory.reader import read_shape
 from tests.rewards import Rewards
 
+MEETING = ("open_routes", "join_broadcast", "stream_weights", "receive")
+"""Calls that wait for each other, and so run in threads."""
+
 
 class DriverKilled(BaseException):
     pass
@@ -57,6 +60,13 @@ class Actor:
     def submit(self, method, /, *args, **kwargs):
         call, event = Future(), f"{self.role}.{method}"
         self.runtime.strike(event, "before")
+        if method in MEETING and self.runtime.streams_weights():
+            self.runtime.meeting.append(call)
+            threading.Thread(target=self._call, args=(call, event, method, args, kwargs), daemon=True).start()
+            return call
+        return self._call(call, event, method, args, kwargs)
+
+    def _call(self, call, event, method, args, kwargs):
         if self.state == "alive":
             self.runtime.running = self
             outcome = self.host.call(method, args, kwargs)
@@ -89,6 +99,9 @@ class Actor:
         worker = self.host._worker  # what would end with its process
         for thing in (getattr(worker, "_store", None), getattr(getattr(worker, "_owner", None), "_client", None)):
             getattr(thing, "close", lambda: None)()
+        if sender := getattr(worker, "_weight_sender", None):
+            sender._close()
+        getattr(getattr(getattr(worker, "backend", None), "_receiver", None), "close", lambda: None)()
         if service := getattr(worker, "_service", None):
             service.__exit__()
 
@@ -123,13 +136,25 @@ class Runtime(Callback):
     def __init__(self, faults, draws=False):
         self.draws = draws  # MLflow's picture, which takes as long as the run
         self.faults, self.actors, self.calls, self.warnings = faults, [], [], []
-        self.notes, self.request = [], Request((1,), False, {})
         self.hardware = Hardware([0])
+        self.notes, self.meeting = [], []
         self.run, self.running, self.driver_is_dead = None, None, False
 
     @property
     def step(self):
         return self.run.attempts.step if self.run else 0
+
+    def placed(self, logs, recipe, sizes, is_private):
+        self.request = Request((max(sizes.get("trainer", 1), sizes.get("generator", 1)),), False, sizes)
+        return self
+
+    def streams_weights(self):
+        generation = self.run.recipe.policy.generation
+        return generation.colocated.enabled or generation.weight_sync == "collective"
+
+    def wait(self, calls, timeout, until):
+        """Deadlines count ticks, so they run out without any waiting, unless a call is really under way."""
+        return wait(calls, timeout * any(call in self.meeting for call in calls), until)
 
     def count(self, event, step=None):
         return sum(name == event and step in (None, at) for at, name, *_ in self.calls)
@@ -212,9 +237,8 @@ def without_ray(runtime):
         mock.patch.object(
             Staged, "model_shape", lambda self: read_shape(Path(self.inputs.model.folder), self.recipe.policy)
         ),
-        mock.patch("stepwell.workers.cluster.ray_runtime.RayRuntime", return_value=runtime),
-        # Deadlines count ticks, so they run out without any waiting.
-        mock.patch("stepwell.workers.cluster.fleet.wait", lambda calls, _, until: wait(calls, 0, until)),
+        mock.patch("stepwell.workers.cluster.ray_runtime.RayRuntime", runtime.placed),
+        mock.patch("stepwell.workers.cluster.fleet.wait", runtime.wait),
         mock.patch.object(Staged, "preflight", lambda self, **_: preflight(self.recipe, self.inputs, self.data)),
         mock.patch("stepwell.workers.actors.scorer.Grader", GraderHere),
         mock.patch("stepwell.records.tracking.mirror.draw", draw if runtime.draws else lambda _: Figure((0.1, 0.1))),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from stepwell.errors import DataLost
 BUCKET_BYTES = 16 * 2**20
 _BUCKETS_PER_CALL = 8
 """Buckets go several at a time, because a call to a shard takes as long as moving one."""
+
+FingerprintKind = Literal["xxh3", "sum"]
 
 
 @dataclass(frozen=True)

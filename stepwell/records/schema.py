@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.automatic import RELEASED_DEFAULTS
+from stepwell.dataplane.weights import FingerprintKind
 from stepwell.environments.datasets import DatasetInfo
 from stepwell.environments.sources import Split
 
@@ -114,6 +115,7 @@ class Commit(Record, frozen=True):
     batch_digest: str
     cursor: int
     fingerprint: str
+    fingerprint_kind: FingerprintKind = "xxh3"
     settings: UpdateSettings
     metrics: Metrics
 

@@ -18,11 +18,14 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
     with suppress(Recoverable):
         held = clear_store(run)
     seconds, tokens = run.timer.lap(), sum(batch.prompt_lengths) + sum(batch.reply_lengths)
+    speed, gpus = tokens / seconds["total_step_time"], sum(run.fleet.request.per_node) * run.fleet.request.gpus
     metrics = {
         **seal.metrics,
         **{f"train/{name}": value for name, value in receipt.metrics.items()},
         **{f"timing/train/{name}": value for name, value in seconds.items()},
-        "performance/tokens_per_sec": tokens / seconds["total_step_time"],
+        "performance/tokens_per_sec": speed,
+        **({"performance/tokens_per_sec_per_gpu": speed / gpus} if gpus else {}),
+        **receipt.usage,
         **{f"data_plane/{name}": value for name, value in {**run.fleet.traffic, **held}.items()},
     }
     record = Commit(
@@ -30,6 +33,7 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
         batch_digest=seal.digest,
         cursor=seal.cursor,
         fingerprint=receipt.version.fingerprint,
+        fingerprint_kind=receipt.fingerprint_kind,
         settings=run.plan.update_settings(step),
         metrics=metrics,
     )

@@ -1,30 +1,42 @@
-"""Sends a policy version from the trainer to the generators: through the store, or by broadcast."""
+"""Sends a policy version from the trainer to the generators: directly where it can, or else through the store."""
+
+import sys
+from collections import Counter
 
 from stepwell.dataplane.weights import Version
 from stepwell.errors import DataLost
-from stepwell.records.views import WorkerInfo
 from stepwell.tasks.attempts import Attempts
+from stepwell.tasks.callbacks import Callback
+from stepwell.tasks.residency import Residency
 from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.weight_streams import form_weight_streams
+from stepwell.workers.transfer.routes import SharedMemoryRoute
+
+_MAX_FAILURES = 2
+"""Direct transfers that may break in a row, with no worker lost, before only the store is used."""
 
 
 class WeightPublisher:
-    def __init__(self, fleet: Fleet, attempts: Attempts, weight_sync: str) -> None:
-        self._fleet, self._attempts, self._may_broadcast = fleet, attempts, weight_sync == "collective"
+    def __init__(self, fleet: Fleet, residency: Residency, attempts: Attempts, callback: Callback) -> None:
+        self._fleet, self._residency, self._attempts, self._callback = fleet, residency, attempts, callback
         self._published: tuple[Version, str] | None = None
         """The version in the store, and its key prefix."""
-        self._broadcast_group: list[WorkerInfo] | None = None
-        """The workers that have joined a process group for broadcasts, if any have."""
+        self._shared: tuple[Version, SharedMemoryRoute, int] | None = None
+        """The version in shared memory, its route, and the count of trainer starts when it was written."""
+        self._connected: Counter[str] = Counter()
+        """The fleet's `starts` when the generators' routes were opened. Empty unless those are in order."""
+        self._failures = 0
 
     def sync(self, version: Version) -> None:
         """Does nothing if the generators have the version, so a phase that may have replaced one can call this."""
         trainer, generators = self._fleet.trainer, self._fleet.generators
         if all(adopted := generators.each(lambda generator: generator.adopt(version))):
             return
+        self._residency.enter("sync")
         if not self._published or self._published[0] != version:
-            if trainer.receipt().version != version:  # with a lag, it may have gone on
-                raise DataLost(f"no copy of version {version.number} is left for a generator that was replaced")
-            if self._may_broadcast and not any(adopted) and self._broadcast(version):
+            if self._send_directly(version, to_all=not any(adopted)):
                 return
+            self._expect_in_trainer(version)
             prefix = self._attempts.key_prefix("weights")
             trainer.publish(version, prefix)
             self._published = version, prefix
@@ -34,23 +46,48 @@ class WeightPublisher:
         """The store is about to drop the published version."""
         self._published = None
 
-    def _broadcast(self, version: Version) -> bool:
-        """Declines on a step's later attempts, and just after a member was replaced: the store needs no group."""
-        fleet, trainers, generators = self._fleet, self._fleet.trainers, self._fleet.generators
-        members = [worker for worker in fleet.roster if worker.role in ("trainer", "generator")]
-        joined, self._broadcast_group = self._broadcast_group, None
-        if self._attempts.used > 1 or joined not in (None, members):
+    def _send_directly(self, version: Version, *, to_all: bool) -> bool:
+        fleet, choice = self._fleet, self._fleet.setup.recipe.policy.generation.weight_sync
+        if choice == "data_plane" or self._failures >= _MAX_FAILURES or (choice == "auto" and sys.platform != "linux"):
             return False
-        if joined is None:
-            host, size = fleet.trainer.host_broadcast(), 1 + generators.size
-            assert host, "rank 0 hosts"
-            fleet.wait_together(
-                trainers.submit(lambda trainer, _: trainer.join_broadcast(host, size)),
-                generators.submit(lambda generator, rank: generator.join_broadcast(host, 1 + rank, size)),
-            )
-        fleet.wait_together(
-            trainers.submit(lambda trainer, _: trainer.broadcast(version)),
-            generators.submit(lambda generator, _: generator.receive(version)),
-        )
-        self._broadcast_group = members
+        shares = choice == "auto" and not (fleet.request.gpus or fleet.setup.colocated or fleet.request.per_node[1:])
+        is_connected = self._connected == fleet.starts
+        if not (shares or (to_all and (is_connected or self._attempts.used == 1))):
+            return False  # a recovery goes through the store, which needs no group
+        if not (shares and self._is_shared(version)):
+            self._expect_in_trainer(version)
+        self._connected = Counter()
+        try:
+            (self._share if shares else self._stream)(version, is_connected)
+        except DataLost as error:
+            self._failures, self._shared = self._failures + 1, None
+            how_long = "from now on" if self._failures >= _MAX_FAILURES else "this time"
+            self._callback.warn(f"{error}. The weights go through the data plane {how_long}, which is slower.")
+            return False
+        self._failures, self._connected = 0, fleet.starts.copy()
         return True
+
+    def _share(self, version: Version, is_connected: bool) -> None:
+        fleet = self._fleet
+        if not self._is_shared(version):
+            self._shared = None
+            self._shared = version, fleet.trainer.share_weights(version), fleet.starts["trainer"]
+        assert self._shared
+        if not is_connected:
+            fleet.generators.as_one.open_routes([self._shared[1]] * fleet.ranks_per_generator)
+        fleet.generators.as_one.receive(version)
+
+    def _stream(self, version: Version, is_connected: bool) -> None:
+        if not is_connected:
+            form_weight_streams(self._fleet)
+        self._fleet.wait_together(
+            self._fleet.trainers.submit(lambda trainer, _: trainer.stream_weights(version)),
+            self._fleet.generators.submit(lambda generator, _: generator.receive(version)),
+        )
+
+    def _is_shared(self, version: Version) -> bool:
+        return bool(self._shared and self._shared[::2] == (version, self._fleet.starts["trainer"]))
+
+    def _expect_in_trainer(self, version: Version) -> None:
+        if self._fleet.trainer.receipt().version != version:  # with a lag, it may have gone on
+            raise DataLost(f"no copy of version {version.number} is left for a generator that was replaced")

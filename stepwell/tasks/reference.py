@@ -8,5 +8,7 @@ from stepwell.tasks.run import Run
 @phase("reference-logprobs", workers=("reference",))
 def reference_logprobs(run: Run, batch: KVBatchMeta) -> KVBatchMeta:
     # With LoRA there is no reference worker: the trainer has the starting model under its adapters.
-    model = run.fleet.reference if "reference" in run.fleet.sizes else run.fleet.trainer
+    has_own_worker = "reference" in run.fleet.sizes
+    run.residency.enter("reference" if has_own_worker else "training")
+    model = run.fleet.reference if has_own_worker else run.fleet.trainer
     return model.add_reference_logprobs(batch, run.attempts.key_prefix("reference"))

@@ -61,6 +61,7 @@ def reconcile(run: Run, number: int, will_sample: bool) -> Version:
     if will_sample and version.number > number:  # the trainer is ahead of the version to sample from
         version = _held_by_generators(run, number) or _replace_trainer(run, number)
     if version.number < number:
+        run.residency.enter("training")
         version = _load_newest_checkpoint(run, version, number)
     for step in range(version.number + 1, number + 1):
         make_up_checkpoint(run, step - 1, number)

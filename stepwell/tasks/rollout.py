@@ -48,6 +48,7 @@ def score_validation_rows(run: Run, version: Version) -> KVBatchMeta:
 def _generate(
     run: Run, version: Version, split: Split, requests: Sequence[GroupRequest], sampling: SamplingConfig | None
 ) -> KVBatchMeta:
+    run.residency.enter("rollout")
     prefix, generators = run.attempts.key_prefix(split), run.fleet.generators
     shards = [requests[part.start : part.stop] for part in even_ranges(len(requests), generators.size)]
     parts = generators.map(lambda generator, shard: generator.generate(version, split, shard, sampling, prefix), shards)

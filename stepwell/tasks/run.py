@@ -8,6 +8,7 @@ from stepwell.tasks.algorithm import Algorithm
 from stepwell.tasks.attempts import Attempts
 from stepwell.tasks.callbacks import CallbackList
 from stepwell.tasks.publisher import WeightPublisher
+from stepwell.tasks.residency import Residency
 from stepwell.tasks.timer import StepTimer
 from stepwell.workers.cluster.fleet import Fleet
 
@@ -29,5 +30,6 @@ class Run:
         self.fleet: Final = fleet
         self.callbacks: Final = callbacks
         self.attempts: Final = Attempts(plan.recipe.recovery.max_attempts, callbacks)
-        self.publisher: Final = WeightPublisher(fleet, self.attempts, plan.recipe.policy.generation.weight_sync)
         self.timer: Final = StepTimer()
+        self.residency: Final = Residency(fleet, self.timer)
+        self.publisher: Final = WeightPublisher(fleet, self.residency, self.attempts, callbacks)

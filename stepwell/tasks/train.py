@@ -1,5 +1,7 @@
 """One atomic update of the policy."""
 
+from dataclasses import replace
+
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.tasks.batches import collect, unsealed_steps
@@ -14,8 +16,11 @@ def train(run: Run, step: int, batch: KVBatchMeta, version: Version, *, prefetch
     """While the trainer works, the batches up to step `prefetch_to` are collected from `version`."""
     if not (ahead := unsealed_steps(run, step + 1, prefetch_to)):
         clear_store(run, only="weights")  # now, so that their memory is free again when the next ones are published
+    run.residency.enter("training")
     digest, settings = run.journal.seals[step].digest, run.plan.update_settings(step)
     update = run.fleet.trainers.submit(lambda trainer, _: trainer.update(step, batch, digest, settings))
     for later in ahead:
         collect(run, later, version)
-    return update.results()[0]
+    receipts = update.results()
+    usage = {name: max(each.usage[name] for each in receipts) for name in receipts[0].usage}
+    return replace(receipts[0], usage=usage)

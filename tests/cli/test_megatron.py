@@ -6,10 +6,9 @@ import signal
 import pytest
 from transformers import AutoModelForCausalLM
 
-from stepwell.records.ranks import Ranks
-from stepwell.workers.training.tensors import fingerprint
 from tests.optional import require
 from tests.project import Project
+from tests.workers.training.support import fingerprint_of
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +30,7 @@ def test_pipeline_stages_train_on_what_vllm_generates_with_their_weights(project
     fingerprints = [commit.fingerprint for commit in project.journal.commits]
     assert len(set(fingerprints)) == 3 and project.journal.metrics_of(3)["train/token_mult_prob_error"] < 1.001
     exported = AutoModelForCausalLM.from_pretrained(project.journal.model)
-    assert fingerprint(exported.named_parameters(), Ranks()) == fingerprints[-1]
+    assert fingerprint_of(exported.named_parameters(), "sum") == fingerprints[-1]
 
 
 @pytest.mark.extended

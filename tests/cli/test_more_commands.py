@@ -15,11 +15,10 @@ from transformers import AutoModelForCausalLM
 from stepwell.configs.loader import load_recipe
 from stepwell.records import views
 from stepwell.records.journal import Journal
-from stepwell.records.ranks import Ranks
 from stepwell.workers.actors.rebuild import export_step
-from stepwell.workers.training.tensors import fingerprint
 from tests.inprocess import train
 from tests.project import mlflow_of, snapshot
+from tests.workers.training.support import fingerprint_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
 
@@ -58,7 +57,7 @@ def test_export_rebuilds_a_step_and_eval_measures_it_as_validation_did(project):
     project.cli("export", "run", "--step", 3, "-o", "three")
     assert snapshot(project.run_dir) == before
     exported = AutoModelForCausalLM.from_pretrained(project.folder / "three")
-    assert fingerprint(exported.named_parameters(), Ranks()) == project.journal.commits[3].fingerprint
+    assert fingerprint_of(exported.named_parameters()) == project.journal.commits[3].fingerprint
     export_step(project.journal, 3, project.folder / "half", False, pytest.fail, "bfloat16")
     half = AutoModelForCausalLM.from_pretrained(project.folder / "half")
     assert half.lm_head.weight.equal(exported.lm_head.weight.bfloat16())

@@ -1,11 +1,9 @@
-"""Async GRPO, and models that take turns on a GPU."""
+"""Async GRPO."""
 
 import pytest
 
 from stepwell.flows.prefect_client import using
 from stepwell.records.fork import ForkPoint
-from stepwell.workers.rollout.transformers.backend import TransformersGenerator
-from stepwell.workers.training.torch.backend import TorchTrainer
 from tests.inprocess import Fault, train
 from tests.project import Project, final_state, mlflow_steps
 
@@ -44,6 +42,7 @@ def test_each_batch_is_one_version_old_and_is_collected_during_the_update_before
             [Fault("generator.generate", 2, victim=role) for role in ("store", "generator")],
             ["store", "generator", "trainer"],
         ),
+        ([Fault("generator.generate", 2, victim=role) for role in ("trainer", "generator")], ["trainer", "generator"]),
         ([Fault("trainer.update", 2, "after", "reply lost")], ["trainer"]),
         ([Fault("journal.seals", 2, "before", victim="driver")], []),
         ([Fault("journal.seals", 3, "after", victim="driver")], []),
@@ -65,38 +64,6 @@ def test_an_extended_run_and_a_fork_rebuild_the_version_that_their_first_batch_n
     train(project.recipe(ASYNC), project.run_dir)
     train(project.recipe(ASYNC), project.folder / "fork", fork=ForkPoint(unbroken.journal, 3))
     assert final_state(project.run_dir) == final_state(project.folder / "fork") == final_state(unbroken.run_dir)
-
-
-def test_on_a_shared_gpu_one_model_leaves_before_another_comes_and_weights_wake_first(project, monkeypatch):
-    on_gpu, seen = {}, set()
-
-    def watch(kind, name, comes=None, needs=None):
-        method = getattr(kind, name)
-
-        def watched(self, *args, **kwargs):
-            if comes is not None:
-                on_gpu.pop(id(self), None)
-                assert not (comes and on_gpu), f"{name} while another model is on the GPU"
-                on_gpu.update({id(self): kwargs.get("with_cache", False)} if comes else {})
-            else:
-                assert on_gpu == {id(self): needs}, name
-            seen.add(name)
-            return method(self, *args, **kwargs)
-
-        monkeypatch.setattr(kind, name, watched)
-
-    for kind, comes, leaves in ((TorchTrainer, "onload", "offload"), (TransformersGenerator, "wake", "sleep")):
-        watch(kind, "__init__", comes=True)
-        watch(kind, comes, comes=True)
-        watch(kind, leaves, comes=False)
-    for name in ("train", "logprobs", "weights", "snapshot", "load", "export"):
-        watch(TorchTrainer, name, needs=False)
-    watch(TransformersGenerator, "load_weights", needs=False)
-    watch(TransformersGenerator, "generate", needs=True)
-    recipe = project.recipe("policy.generation.colocated.enabled=true", "loss_fn.reference_policy_kl_penalty=0.1")
-    train(recipe, project.run_dir, Fault("generator.generate", 3), Fault("trainer.update", 4))
-    assert [recovery["cause"].endswith("died") for recovery in project.status()["recoveries"]] == [True, True]
-    assert len(seen) == 13 and not on_gpu and project.journal.validations.numbers() == [0, 2, 4]
 
 
 def test_an_update_that_failed_unseen_is_never_built_upon(project):

@@ -20,11 +20,10 @@ from stepwell.records.exports import damaged_export
 from stepwell.records.fork import ForkPoint
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.ranks import Ranks
 from stepwell.workers.actors.rebuild import export_step
-from stepwell.workers.training.tensors import fingerprint
 from tests.inprocess import DriverKilled, Fault, Runtime, train
 from tests.project import Project, final_state, snapshot
+from tests.workers.training.support import fingerprint_of
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -295,7 +294,7 @@ def test_a_run_outlasts_its_project_s_folder(tmp_path, tiny_model):
     export_step(alone, 1, tmp_path / "exported", False, pytest.fail)
     weights = load_file(tmp_path / "exported/model.safetensors")
     assert weights.keys() == (start := load_file(tiny_model / "model.safetensors")).keys()
-    assert fingerprint(weights.items(), Ranks()) != fingerprint(start.items(), Ranks())
+    assert fingerprint_of(weights.items()) != fingerprint_of(start.items())
 
     (new / "train.jsonl").unlink()
     with pytest.raises(BadInput) as refusal:

@@ -16,14 +16,14 @@ from tests.project import Project, final_state
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
-KL = "loss_fn.reference_policy_kl_penalty=0.1"
+SETTINGS = ("loss_fn.reference_policy_kl_penalty=0.1", "policy.generation.weight_sync=data_plane")
 
 
 @pytest.fixture(scope="module")
 def simple(tmp_path_factory, tiny_model, prefect_server):
     project = Project(tmp_path_factory.mktemp("simple"), tiny_model)
     with using(prefect_server):
-        train(project.recipe(KL), project.run_dir)
+        train(project.recipe(*SETTINGS), project.run_dir)
     assert len({commit.fingerprint for commit in project.journal.commits}) == 4
     return project
 
@@ -41,7 +41,7 @@ def test_each_step_reports_its_traffic_and_what_the_store_held(simple, tiny_mode
 def test_mooncake_gives_the_same_weights_also_when_its_master_dies(project, simple):
     require("mooncake.store")
     fault = Fault("trainer.update", 3, kind=lambda runtime: runtime.current("store").host._worker._service.__exit__())
-    runtime = train(project.recipe(KL, "data_plane.backend=mooncake"), project.run_dir, fault)
+    runtime = train(project.recipe(*SETTINGS, "data_plane.backend=mooncake"), project.run_dir, fault)
     assert fault.fired and final_state(project.run_dir) == final_state(simple.run_dir)
     assert ["lost Mooncake's master" in each["cause"] for each in project.status()["recoveries"]] == [True]
     assert "without authentication" in runtime.warnings[0] and not runtime.stored
@@ -53,7 +53,7 @@ def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):
     theirs = StoreWorker(WorkerSetup(project.recipe(), None, project.folder, 1))
     master = theirs.start_master("127.0.0.1")
     with theirs._service:
-        recipe = project.recipe(KL, "data_plane.backend=mooncake", f"data_plane.mooncake.master={master}")
+        recipe = project.recipe(*SETTINGS, "data_plane.backend=mooncake", f"data_plane.mooncake.master={master}")
         runtime = train(recipe, project.run_dir)
         assert runtime.count("store.start_master") == 0 and library.is_listening(master)
     assert final_state(project.run_dir) == final_state(simple.run_dir)

@@ -15,8 +15,8 @@ ROLES = ("trainer", "generator", "scorer", "reference", "store")
 
 # Step 3 opens with a checkpoint and a validation. Step 4 has a step to replay, and the run's end follows it.
 CALLS = [
-    ("trainer.publish", 3, 1),
-    ("generator.pull", 3, 1),
+    ("trainer.share_weights", 3, 1),
+    ("generator.receive", 3, 1),
     ("trainer.save_checkpoint", 3, 1),
     ("generator.generate", 3, 1),
     ("scorer.score", 3, 1),
@@ -108,8 +108,7 @@ def test_a_worker_hangs(project, unbroken, fault):
 
 @pytest.mark.parametrize(
     "fault",
-    cases(CALLS[1:2] + CALLS[6:9] + CALLS[10:11], kind="loses keys")
-    + cases(CALLS[1:2] + CALLS[10:11], kind="damages values"),
+    cases(CALLS[6:9] + CALLS[10:11], kind="loses keys") + cases(CALLS[10:11], kind="damages values"),
 )
 def test_the_store_loses_data(project, unbroken, fault):
     runtime = run(project, fault)
@@ -186,7 +185,7 @@ def test_a_lost_scorer_costs_only_its_own_phase(project, unbroken):
     runtime = run(project, fault)
     assert_as_unbroken(project, unbroken, runtime, fault)
     assert runtime.count("generator.generate", step=2) == 1
-    assert runtime.count("trainer.publish", step=2) == 1
+    assert runtime.count("trainer.share_weights", step=2) == 1
 
 
 def test_attempts_are_bounded_per_step_and_the_run_can_be_resumed(project, unbroken):

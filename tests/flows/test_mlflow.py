@@ -22,14 +22,13 @@ from stepwell.flows.services.prefect_server import is_healthy, server_command
 from stepwell.processes.supervisor import Service
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
-from stepwell.records.ranks import Ranks
 from stepwell.records.schema import Link
 from stepwell.records.tracking.runs import group_run, log_ranking
-from stepwell.workers.training.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
 from tests.mlflows import unavailable
 from tests.project import free_port, mlflow_of, mlflow_steps, wait_until
 from tests.workers.training.starts import save_multimodal
+from tests.workers.training.support import fingerprint_of
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -53,7 +52,7 @@ def test_the_final_model_is_registered_and_loads_through_mlflow(project, name, p
     point_mlflow_at(project.journal)
     for version, step in ((1, 2), (2, 3)):
         pipeline = mlflow.transformers.load_model(f"models:/{name}/{version}")
-        assert fingerprint(pipeline.model.named_parameters(), Ranks()) == project.journal.commits[step].fingerprint
+        assert fingerprint_of(pipeline.model.named_parameters()) == project.journal.commits[step].fingerprint
     (reply,) = mlflow.pyfunc.load_model(f"models:/{name}/2", model_config={"max_new_tokens": 3}).predict(["Hello"])
     assert reply.startswith("Hello")
 

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.claim import claim_folder
@@ -19,6 +20,7 @@ from stepwell.tasks.callbacks import Callback
 from tests.inprocess import Fault, train
 from tests.project import Project, final_state, mlflow_of, mlflow_steps, snapshot
 from tests.tiny import save_tiny_model
+from tests.workers.training.support import fingerprint_of, weights_of
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -149,7 +151,7 @@ def test_a_damaged_sealed_batch_stops_the_replay(project):
 
 def test_a_replay_that_drifts_warns_and_goes_on(project):
     def nudge(runtime):
-        next(runtime.current("trainer").host._worker.backend.weights())[1].add_(1e-3)
+        next(weights_of(runtime.current("trainer").host._worker.backend))[1].add_(1e-3)
 
     faults = Fault("trainer.update", 4), Fault("trainer.load_checkpoint", 4, "after", nudge)
     runtime = train(project.recipe(), project.run_dir, *faults)
@@ -165,7 +167,7 @@ def test_another_thread_count_makes_a_run_inexact(project):
 
 def test_a_non_finite_gradient_stops_the_run_uncommitted_and_names_the_batch(project):
     def poison(runtime):
-        dict(runtime.current("trainer").host._worker.backend.weights())["model.norm.weight"].fill_(math.nan)
+        dict(weights_of(runtime.current("trainer").host._worker.backend))["model.norm.weight"].fill_(math.nan)
 
     with pytest.raises(RunFailed, match=r"step 2 is not committed(?s:.*)stepwell rollouts .* --step 2"):
         train(project.recipe(), project.run_dir, Fault("trainer.update", 2, kind=poison))
@@ -262,3 +264,16 @@ def test_the_reference_is_the_starting_model_after_a_resume_too(project):
     first, _, third = (commit.metrics["train/kl_penalty"] for commit in project.journal.commits)
     torch.testing.assert_close(first, 0.0)
     assert third > 1e-3
+
+
+def test_a_run_and_its_fork_keep_the_kind_of_fingerprint_that_it_began_with(project, monkeypatch):
+    with monkeypatch.context() as on_a_gpu:
+        on_a_gpu.setattr("stepwell.workers.actors.trainer.fastest_kind", lambda *_: "sum")
+        train(project.recipe("grpo.max_num_steps=3"), project.run_dir)
+    train(project.recipe(), project.folder / "fork", fork=ForkPoint(project.journal, 3))
+    train(project.recipe(), project.run_dir, fault := Fault("trainer.update", 4, "after"))
+    assert fault.fired and project.status()["exact"]
+    assert final_state(project.run_dir) == final_state(project.folder / "fork")
+    assert {commit.fingerprint_kind for commit in project.journal.commits} == {"sum"}
+    weights = load_file(project.journal.model / "model.safetensors")
+    assert project.status()["fingerprint"] == fingerprint_of(weights, "sum")

@@ -68,7 +68,8 @@ def test_lora_moves_only_adapters_needs_no_reference_worker_and_recovers(project
     first, *_, last = (commit.metrics for commit in project.journal.commits)
     assert first["train/kl_penalty"] == pytest.approx(0, abs=1e-9) and last["train/kl_penalty"] > 1e-4
     assert last["train/token_mult_prob_error"] < 1.001
-    assert last["data_plane/peak_bytes"] < (tiny_model / "model.safetensors").stat().st_size / 4
+    shared = runtime.current("trainer").host._worker._weight_sender._segment.memory
+    assert len(shared) < (tiny_model / "model.safetensors").stat().st_size / 4
 
     base, ids = AutoModelForCausalLM.from_pretrained(tiny_model), torch.arange(9)[None]
     before = base(ids).logits

@@ -16,12 +16,11 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.flows import loop
 from stepwell.flows.claim import claim_folder
 from stepwell.records import views
-from stepwell.records.ranks import Ranks
 from stepwell.tasks.run import Run
-from stepwell.workers.training.tensors import fingerprint
 from tests.inprocess import Fault, Runtime, train
 from tests.project import mlflow_of, wait_until
 from tests.tiny import save_tiny_model
+from tests.workers.training.support import fingerprint_of
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -62,7 +61,7 @@ def test_a_step_equals_grpo_written_out_with_plain_transformers(project, tiny_mo
         optimizer.zero_grad()
     trained = AutoModelForCausalLM.from_pretrained(project.journal.model)
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
-    assert fingerprint(trained.named_parameters(), Ranks()) == project.status()["fingerprint"]
+    assert fingerprint_of(trained.named_parameters()) == project.status()["fingerprint"]
     assert trained.lm_head.weight is trained.model.embed_tokens.weight
     assert AutoTokenizer.from_pretrained(project.journal.model).chat_template
 
@@ -147,7 +146,7 @@ def test_with_no_signal_the_weights_stay_and_the_run_fails_unregistered(project,
         second.metrics["train/zero_signal_groups"],
     ) == (0, 0, 1)
     assert "train/approx_entropy" not in second.metrics
-    assert runtime.count("trainer.publish") == 1
+    assert runtime.count("trainer.share_weights") == 1
 
 
 def test_what_rewards_log_is_a_metric_and_no_part_of_the_batch(project):

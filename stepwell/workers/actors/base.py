@@ -2,6 +2,7 @@
 
 import math
 import os
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.stores.protocol import Store
 from stepwell.records.schema import Inputs
+from stepwell.workers.actors.messages import Resident
 from stepwell.workers.actors.user_code import gather_code
 
 
@@ -24,12 +26,17 @@ class WorkerSetup:
     code: dict[str, bytes] = field(default_factory=dict)
     """The user's source files by path, for nodes that don't have them."""
     colocated: bool = False
-    """Models share GPUs. Each then holds its GPU only during a call, and the driver makes one call at a time."""
+    """Generators share the trainer's GPUs."""
     store_capacity: int = 0
     """The size of the store on each node, in bytes."""
     rank: int = 0
     neighbours: int = 1
     """Workers on its node that work at the same time, itself included. They share the cores."""
+
+    @property
+    def offloads(self) -> bool:
+        """Colocated models take turns. Each leaves its GPU once it has started, and the driver calls it back."""
+        return self.colocated and bool(self.recipe.policy.generation.colocated.offload)
 
     @classmethod
     def here(cls, recipe: Recipe, inputs: Inputs, run_folder: Path, *, is_local: bool) -> "WorkerSetup":
@@ -53,6 +60,12 @@ class Worker:
         previous, self._store = self._store, None
         self._store = store.open(address, previous)
         self.client = DataPlaneClient(self._store)
+
+
+class GpuWorker(Worker, ABC):
+    @abstractmethod
+    def keep_on_gpu(self, resident: Resident) -> None:
+        """Moves only what is not already in its place."""
 
 
 def _usable_cores() -> int:

@@ -1,16 +1,13 @@
 """The generator worker: rows of a dataset in, groups of replies into the data plane."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from stepwell.configs.policy import PolicyConfig, SamplingConfig
+from stepwell.configs.policy import SamplingConfig
 from stepwell.dataplane.meta import Columns, KVBatchMeta, SampleKey
 from stepwell.dataplane.weights import Version, pull_weights
 from stepwell.environments.datasets import Dataset
@@ -21,34 +18,22 @@ from stepwell.environments.sources import Split
 from stepwell.errors import RunFailed
 from stepwell.records.journal import Journal
 from stepwell.startup import keep_freed_memory
-from stepwell.workers.actors.base import Worker, WorkerSetup
-from stepwell.workers.actors.messages import GroupRequest
+from stepwell.workers.actors.base import GpuWorker, WorkerSetup
+from stepwell.workers.actors.messages import GroupRequest, Resident
 from stepwell.workers.actors.user_code import with_local_code
 from stepwell.workers.models.source import model_folder
+from stepwell.workers.rollout.backends import build_generator
 from stepwell.workers.rollout.conversation import Conversation, converse
-from stepwell.workers.rollout.protocol import GeneratorBackend
-from stepwell.workers.rollout.transformers.backend import TransformersGenerator
-from stepwell.workers.training.broadcast import Broadcast
+from stepwell.workers.training.process_group import use_interface_of
 from stepwell.workers.training.tensors import from_raw
+from stepwell.workers.transfer.routes import Route
 
 
-def _build_backend(folder: Path, policy: PolicyConfig, threads: int, shares_gpu: bool) -> GeneratorBackend:
-    if policy.generation.backend == "vllm":
-        from stepwell.workers.rollout.vllm.backend import VllmGenerator
-
-        return VllmGenerator(folder, policy, threads=threads, shares_gpu=shares_gpu)
-    return TransformersGenerator(folder, policy, threads=threads)
-
-
-class GeneratorWorker(Worker):
-    _broadcast: Broadcast
-
+class GeneratorWorker(GpuWorker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
         folder, self._policy = model_folder(setup.inputs.model), setup.recipe.policy
-        self.backend = _build_backend(folder, self._policy, self.threads, setup.colocated)
-        if setup.colocated:
-            self.backend.sleep()
+        self.backend = build_generator(folder, self._policy, threads=self.threads, can_sleep=setup.offloads)
         if self._policy.generation.backend == "transformers" and not torch.cuda.is_available():
             keep_freed_memory(large_blocks=False)
         self._env_spec = EnvironmentSpec(with_local_code(setup.recipe, setup.code).env)
@@ -57,6 +42,8 @@ class GeneratorWorker(Worker):
         self._stop_ids = self._prompter.end_ids | set(self._policy.generation.stop_token_ids)
         self._datasets = {split: Dataset(Journal(setup.run_folder).data, split) for split in setup.inputs.data}
         self._version: Version | None = Version.as_loaded(setup.inputs.model.revision)
+        if setup.offloads:
+            self.keep_on_gpu("nothing")
 
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
@@ -70,17 +57,23 @@ class GeneratorWorker(Worker):
             self._version = version
         return self._version == version
 
-    def pull(self, version: Version, prefix: str) -> None:
-        if self._version == version:
-            return
-        self._load(version, ((raw.name, from_raw(raw)) for raw in pull_weights(self.client, prefix, version)))
+    def keep_on_gpu(self, resident: Resident) -> None:
+        if resident == "nothing":
+            self._version = None
+            self.backend.sleep()
+        else:
+            self.backend.wake(with_cache=resident == "all")
 
-    def join_broadcast(self, meeting: tuple[str, int], rank: int, size: int) -> None:
-        self._broadcast = Broadcast(self.address, self.setup.recipe.recovery.deadlines.collective)
-        self._broadcast.join(meeting, rank, size)
+    def pull(self, version: Version, prefix: str) -> None:
+        tensors = ((raw.name, from_raw(raw)) for raw in pull_weights(self.client, prefix, version))
+        self._load(version, partial(self.backend.load_weights, tensors))
+
+    def open_routes(self, routes: Sequence[Route]) -> None:
+        use_interface_of(self.address)
+        self.backend.open_routes(routes)
 
     def receive(self, version: Version) -> None:
-        self._load(version, self._broadcast.receive(version))
+        self._load(version, partial(self.backend.receive_weights, repr(version)))
 
     def generate(
         self,
@@ -97,9 +90,8 @@ class GeneratorWorker(Worker):
         texts, groups = zip(
             *(self._begin(row, request, split) for row, request in zip(rows, requests, strict=True)), strict=True
         )
-        with self._awake(with_cache=True):
-            generate = partial(self.backend.generate, sampling=sampling, stop_ids=self._stop_ids)
-            converse(groups, generate, self._prompter, self.setup.recipe)
+        generate = partial(self.backend.generate, sampling=sampling, stop_ids=self._stop_ids)
+        converse(groups, generate, self._prompter, self.setup.recipe)
         prefixes = [f"{prefix}/{request.group}" for request in requests]
         written = [self._columns(*each) for each in zip(rows, texts, groups, strict=True)]
         self.client.write_groups(dict(zip(prefixes, written, strict=True)))
@@ -133,22 +125,11 @@ class GeneratorWorker(Worker):
         (ids,) = self._prompter.encode([text])
         return text, [Conversation(ids, seed, episode) for seed, episode in zip(request.seeds, episodes, strict=True)]
 
-    def _load(self, version: Version, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._version = None  # a load that fails halfway leaves a mixture
-        with self._awake(with_cache=False):
-            self.backend.load_weights(tensors)
-        self._version = version
-
-    @contextmanager
-    def _awake(self, *, with_cache: bool) -> Iterator[None]:
-        if not self.setup.colocated:
-            yield
-            return
-        self.backend.wake(with_cache=with_cache)
-        try:
-            yield
-        finally:
-            self.backend.sleep()
+    def _load(self, version: Version, load: Callable[[], None]) -> None:
+        if self._version != version:
+            self._version = None  # a load that fails halfway leaves a mixture
+            load()
+            self._version = version
 
     def _columns(self, row: Row, text: str, group: list[Conversation]) -> Columns:
         # The reply's prefix has no column of its own: all groups must have the same columns, and most have no prefix.

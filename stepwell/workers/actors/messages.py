@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from stepwell.dataplane.weights import Version
+from stepwell.dataplane.weights import FingerprintKind, Version
+
+Resident = Literal["nothing", "weights", "all"]
+"""What a worker has on its GPU. `all` adds a trainer's optimizer state, or a generator's KV cache."""
 
 
 class GroupRequest(NamedTuple):
@@ -20,5 +23,8 @@ class Receipt:
     """The trainer's version, and the update that led to it unless it was loaded."""
 
     version: Version
+    fingerprint_kind: FingerprintKind
     batch_digest: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    usage: dict[str, float] = field(default_factory=dict, compare=False)
+    """This rank's speed and memory, under the metrics' full names."""

@@ -1,44 +1,45 @@
 """The trainer worker, and the frozen reference model. Each call names the version that it expects."""
 
-import functools
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from stepwell.algorithms.seeds import derive_seed
 from stepwell.algorithms.summaries import generated_lengths
 from stepwell.configs.algorithm import UpdateSettings
-from stepwell.configs.policy import PolicyConfig
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version, publish_weights
 from stepwell.errors import DataLost, Gone, RunFailed, StepwellError
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import Journal
-from stepwell.workers.actors.base import Worker, WorkerSetup
+from stepwell.workers.actors.base import GpuWorker, WorkerSetup
 from stepwell.workers.actors.checkpoint_writer import CheckpointWriter
-from stepwell.workers.actors.messages import Receipt
+from stepwell.workers.actors.messages import Receipt, Resident
 from stepwell.workers.models.source import check_unchanged, model_folder
-from stepwell.workers.training.broadcast import Broadcast
+from stepwell.workers.training.backends import trainer_class
 from stepwell.workers.training.export_tokenizer import replace_chat_template
+from stepwell.workers.training.fingerprint import fastest_kind, fingerprint
 from stepwell.workers.training.objectives import objective_for
 from stepwell.workers.training.objectives.grpo import LossInputs, grpo_loss
 from stepwell.workers.training.process_group import DistributedRanks
-from stepwell.workers.training.protocol import Forward, TrainerBackend
+from stepwell.workers.training.protocol import Forward
 from stepwell.workers.training.sample import Sample, SampleMeta
+from stepwell.workers.training.sender import WeightSender
 from stepwell.workers.training.sharded_batch import ShardedBatch
-from stepwell.workers.training.tensors import fingerprint, to_raw
-from stepwell.workers.training.torch.backend import TorchTrainer
+from stepwell.workers.training.tensors import to_raw
 from stepwell.workers.training.update import reference_logprobs, update
-
-W = TypeVar("W", bound="_ModelWorker")
-P = ParamSpec("P")
-T = TypeVar("T")
+from stepwell.workers.training.usage import ModelFlops, UsageMeter
+from stepwell.workers.transfer.gather import whole_weights
+from stepwell.workers.transfer.routes import BroadcastRoute, Endpoints, SharedMemoryRoute
+from stepwell.workers.transfer.shards import Shards
 
 _SAMPLE_FIELDS = {
     "prompt_ids": "prompt_ids",
@@ -50,31 +51,7 @@ _SAMPLE_FIELDS = {
 """The columns that are read if a batch has them, and each one's field of `Sample`."""
 
 
-def _backend_class(policy: PolicyConfig) -> Callable[..., TrainerBackend]:
-    if policy.backend == "megatron":
-        from stepwell.workers.training.megatron.backend import MegatronTrainer
-
-        return MegatronTrainer
-    return TorchTrainer
-
-
-def _on_the_gpu(method: Callable[Concatenate[W, P], T]) -> Callable[Concatenate[W, P], T]:
-    """Where models are colocated, the weights are on the GPU only for the length of such a call."""
-
-    @functools.wraps(method)
-    def call(worker: W, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not worker.setup.colocated:
-            return method(worker, *args, **kwargs)
-        worker.backend.onload()
-        try:
-            return method(worker, *args, **kwargs)
-        finally:
-            worker.backend.offload()
-
-    return call
-
-
-class _ModelWorker(Worker):
+class _ModelWorker(GpuWorker):
     """One rank. All ranks of its group get each call, with the whole batch's metadata, and read their own shard."""
 
     def __init__(self, setup: WorkerSetup, *, trainable: bool) -> None:
@@ -82,15 +59,17 @@ class _ModelWorker(Worker):
         self.recipe, self._process_group = setup.recipe, DistributedRanks()
         self.rank, self.world_size = self._process_group.rank, self._process_group.size
         folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.algorithm.seed, "adapters")
-        self.backend = _backend_class(self.recipe.policy)(
+        self.backend = trainer_class(self.recipe.policy)(
             folder, self.recipe.policy, threads=self.threads, trainable=trainable, seed=seed
         )
 
     def finish_starting(self) -> None:
-        if self.setup.colocated:
-            self.backend.offload()
+        if self.setup.offloads:
+            self.keep_on_gpu("nothing")
 
-    @_on_the_gpu
+    def keep_on_gpu(self, resident: Resident) -> None:
+        self.backend.keep_on_gpu(weights=resident != "nothing", optimizer=resident == "all")
+
     def add_reference_logprobs(self, batch: KVBatchMeta, prefix: str) -> KVBatchMeta:
         """A group's logprobs are one value in the store, so groups stay whole and one rank writes each."""
         shard, stored_as = _sharded(self, batch).own_shard(may_split=False), f"reference_logprobs@{prefix}"
@@ -121,10 +100,20 @@ class TrainerWorker(_ModelWorker):
         self._checkpoints = Checkpoints(setup.run_folder, self._process_group)
         self._checkpoint_writer = CheckpointWriter(setup.run_folder)
         self._is_mid_update = False
+        self._weight_sender = WeightSender(self._process_group, self.backend.device, self.backend.compute_dtype)
+        config = AutoConfig.from_pretrained(model_folder(setup.inputs.model)).get_text_config()
+        self._model_flops = ModelFlops(
+            config, self.backend.shards(with_frozen=True), is_lora=self.recipe.policy.lora.enabled
+        )
+        # Replay and checkpoints are checked against the journal's fingerprints, so a run keeps its kind.
+        last = Journal(setup.run_folder).commits.last_intact()
+        self._fingerprint_kind = (
+            last.fingerprint_kind if last else fastest_kind(self._process_group, self.backend.device)
+        )
 
     def finish_starting(self) -> None:
         """This is separate from `__init__`, where a subclass may yet change the weights."""
-        self._receipt = Receipt(self._version(0))
+        self._receipt = self._new_receipt(0)
         super().finish_starting()
 
     def loss(self, inputs: LossInputs) -> Tensor:
@@ -137,7 +126,6 @@ class TrainerWorker(_ModelWorker):
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
 
-    @_on_the_gpu
     def update(self, step: int, batch: KVBatchMeta, digest: str, settings: UpdateSettings) -> Receipt:
         """A compare-and-swap: it runs at version `step - 1`, and only repeats its receipt at `step`."""
         if (self._receipt.version.number, self._receipt.batch_digest) == (step, digest):
@@ -145,7 +133,7 @@ class TrainerWorker(_ModelWorker):
         self._expect(step - 1)
         self._is_mid_update = True
         try:
-            metrics = _train(self, _sharded(self, batch), settings)
+            metrics, usage = _train(self, _sharded(self, batch), settings)
         except DataLost:  # which comes before any optimizer call
             self._is_mid_update = False
             raise
@@ -155,7 +143,7 @@ class TrainerWorker(_ModelWorker):
                 f"{Journal(self.setup.run_folder).quoted} --step {step}`. "
                 f"To go on with other settings, fork from step {step - 1}."
             ) from None
-        self._receipt = Receipt(self._version(step), digest, metrics)
+        self._receipt = replace(self._new_receipt(step), batch_digest=digest, metrics=metrics, usage=usage)
         self._is_mid_update = False
         return self._receipt
 
@@ -165,31 +153,27 @@ class TrainerWorker(_ModelWorker):
             raise Gone("failed in the middle of an update")
 
     def publish(self, version: Version, prefix: str) -> None:
-        self._send(version, lambda tensors: publish_weights(self.client, prefix, version, starmap(to_raw, tensors)))
-
-    def host_broadcast(self) -> tuple[str, int] | None:
-        self._broadcast = Broadcast(self.address, self.recipe.recovery.deadlines.collective)
-        return self._broadcast.host() if self.rank == 0 else None
-
-    def join_broadcast(self, meeting: tuple[str, int], size: int) -> None:
-        if self.rank == 0:
-            self._broadcast.join(meeting, 0, size)
-
-    def broadcast(self, version: Version) -> None:
-        self._send(version, lambda tensors: self._broadcast.send(version, tensors))
-
-    @_on_the_gpu
-    def _send(self, version: Version, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
-        if self._receipt.version != version:
-            raise RuntimeError(f"the trainer holds {self._receipt.version}, not {version}")
-        weights = self.backend.weights()
+        weights = whole_weights(self._shards_of(version), self.backend.compute_dtype, self.backend.device)
         try:
             if self.rank == 0:
-                send((name, tensor.to(self.backend.compute_dtype)) for name, tensor in weights)
+                publish_weights(self.client, prefix, version, starmap(to_raw, weights))
         finally:
             deque(weights, maxlen=0)  # gathering them takes every rank, to the end
 
-    @_on_the_gpu
+    def share_weights(self, version: Version) -> SharedMemoryRoute:
+        return self._weight_sender.share(repr(version), self._shards_of(version))
+
+    def listen_for_generators(self, *, ipc: bool, broadcast: bool) -> Endpoints:
+        return self._weight_sender.listen(self.address, ipc=ipc, broadcast=broadcast)
+
+    def join_broadcast(self, route: BroadcastRoute) -> None:
+        self._weight_sender.join_broadcast(route)
+
+    def stream_weights(self, version: Version) -> None:
+        # vLLM holds only merged weights. It would otherwise read the frozen ones from their files, through the host.
+        is_vllm = self.recipe.policy.generation.backend == "vllm"
+        self._weight_sender.send(repr(version), self._shards_of(version, with_frozen=is_vllm))
+
     def save_checkpoint(self, step: int) -> None:
         """Copies the state to the host, and writes it from there in the background."""
         self._expect(step)
@@ -199,17 +183,15 @@ class TrainerWorker(_ModelWorker):
         """The step whose checkpoint is still being written, if any. It touches no tensor of the model."""
         return self._checkpoint_writer.poll(wait=wait)
 
-    @_on_the_gpu
     def load_checkpoint(self, step: int) -> Receipt:
         """Raises `DamagedCheckpoint` before it changes anything."""
         manifest = self._checkpoints.verify(step)
         self.backend.load(self._checkpoints.folder(step))
-        self._receipt = Receipt(self._version(step))
+        self._receipt = self._new_receipt(step)
         if self._receipt.version.fingerprint != manifest.fingerprint:
             raise RunFailed(f"{self._checkpoints.folder(step)} is whole, but loaded as other weights than were saved")
         return self._receipt
 
-    @_on_the_gpu
     def export(self, target: Path, adapter: bool) -> None:
         with self._process_group.new_folder(target) as folder:
             dtype = getattr(torch, self.recipe.checkpointing.export_dtype)
@@ -230,7 +212,7 @@ class TrainerWorker(_ModelWorker):
             raise RunFailed(f"{method} raised on rank {self.rank}:\n{trace}") from None
 
     def update_on_samples(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return _train(self, ShardedBatch.of(self.backend, samples), self.recipe.update_settings())
+        return _train(self, ShardedBatch.of(self.backend, samples), self.recipe.update_settings())[0]
 
     def logprobs_of_samples(self, samples: Sequence[Sample]) -> dict[int, list[float]]:
         """The logprobs of this replica's shard, by position."""
@@ -238,8 +220,14 @@ class TrainerWorker(_ModelWorker):
         logprobs = self.backend.logprobs(list(shard.values()), Forward.of(self.recipe.update_settings()))
         return {i: each.tolist() for i, each in zip(shard, logprobs, strict=True)} if self.backend.is_leader else {}
 
-    def _version(self, number: int) -> Version:
-        return Version(number, fingerprint(self.backend.weights(), self._process_group))
+    def _new_receipt(self, number: int) -> Receipt:
+        hashed = fingerprint(self.backend.shards(), self._fingerprint_kind, self._process_group, self.backend.device)
+        return Receipt(Version(number, hashed), self._fingerprint_kind)
+
+    def _shards_of(self, version: Version, *, with_frozen: bool = False) -> Shards:
+        if self._receipt.version != version:
+            raise RuntimeError(f"the trainer holds {self._receipt.version}, not {version}")
+        return self.backend.shards(with_frozen=with_frozen)
 
     def _expect(self, number: int) -> None:
         if self._receipt.version.number != number:
@@ -264,6 +252,10 @@ def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
     return ShardedBatch(worker.backend, metas, read)
 
 
-def _train(worker: TrainerWorker, batch: ShardedBatch, settings: UpdateSettings) -> dict[str, float]:
+def _train(
+    worker: TrainerWorker, batch: ShardedBatch, settings: UpdateSettings
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the update's metrics, and this rank's usage."""
     custom_loss = None if type(worker).loss is TrainerWorker.loss else worker.loss
-    return update(batch, objective_for(settings, custom_loss), settings)
+    meter = UsageMeter(worker._model_flops, worker.backend.device, worker.backend.compute_dtype, worker.world_size)
+    return update(batch, objective_for(settings, custom_loss), settings, meter.count), meter.metrics()

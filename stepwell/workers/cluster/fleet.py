@@ -12,11 +12,11 @@ from stepwell.dataplane.stores.protocol import Store
 from stepwell.errors import DataLost, Gone, Recoverable, StepwellError, WorkerLost
 from stepwell.processes.addresses import LOOPBACK
 from stepwell.records.views import WorkerInfo
-from stepwell.workers.actors.base import Worker, WorkerSetup
+from stepwell.workers.actors.base import GpuWorker, Worker, WorkerSetup
 from stepwell.workers.cluster.handles import Call, Pending, WorkerGroup
-from stepwell.workers.cluster.roles import ROLES, RoleName, log_name
+from stepwell.workers.cluster.roles import MODEL_ROLES, ROLES, RoleName, log_name
 from stepwell.workers.cluster.runtime import Actor, Outcome, Runtime, Unanswered, Unexpected
-from stepwell.workers.cluster.wiring import form_process_group, form_store
+from stepwell.workers.cluster.wiring import choose_interfaces, form_process_group, form_store
 
 if TYPE_CHECKING:
     from stepwell.workers.actors.generator import GeneratorWorker
@@ -62,7 +62,11 @@ class Fleet:
     def __init__(self, runtime: Runtime, sizes: Mapping[RoleName, int], setup: WorkerSetup) -> None:
         """Starts `sizes[role]` workers of each role, side by side, without waiting."""
         self.sizes = dict(sizes)
-        self._runtime, self._setup, self._deadlines = runtime, setup, setup.recipe.recovery.deadlines
+        self.setup, self.request = setup, runtime.request
+        self.ranks_per_generator = setup.recipe.policy.generation.vllm_cfg.tensor_parallel_size
+        self.starts: Counter[str] = Counter()
+        """How many of each model's workers have been started so far, replacements included."""
+        self._runtime, self._deadlines = runtime, setup.recipe.recovery.deadlines
         self._members = {role: [self._spawn(role, rank) for rank in range(size)] for role, size in sizes.items()}
         self._store: Store | None = None
         self._replaced: list[Failure] = []
@@ -81,6 +85,9 @@ class Fleet:
     @property
     def roster(self) -> list[WorkerInfo]:
         return [member.info for member in self._of() if member.info]
+
+    def models(self, role: RoleName) -> WorkerGroup[GpuWorker]:
+        return self._group(role)
 
     def wait_together(self, *parts: Pending[Any]) -> None:
         """For calls of several roles that need each other. Workers that a failure leaves waiting are replaced."""
@@ -110,6 +117,8 @@ class Fleet:
             self.all_answer(*roles)  # a lost node's other workers are known by now
         for role in roles:
             self._fail_its_group(role)
+        if self.setup.offloads and any(member.failure and member.role in MODEL_ROLES for member in self._of(*roles)):
+            self._vacate_gpus()
         for member in self._of(*roles):
             if member.failure:
                 self._members[member.role][member.rank] = self._spawn(member.role, member.rank)
@@ -149,6 +158,12 @@ class Fleet:
 
         return WorkerGroup(self.sizes.get(role, 0), submit)
 
+    def _vacate_gpus(self) -> None:
+        """A replacement needs the whole GPU while it starts."""
+        for role in MODEL_ROLES:
+            if members := [member for member in self._members.get(role, []) if member.info and not member.failure]:
+                self._wait({member: member.actor.submit("keep_on_gpu", "nothing") for member in members}, role)
+
     def _connect(self, role: RoleName, store: Store) -> None:
         workers: WorkerGroup[Worker] = self._group(role)
         workers.map(lambda worker, member: worker.connect(store, member.address), self._members[role])
@@ -160,20 +175,25 @@ class Fleet:
         return ROLES[role].fails_as_one and self.sizes[role] > 1
 
     def _starts_late(self, role: RoleName) -> bool:
-        """A group is built once its ranks have met, and a generator once the trainer has left the GPU."""
-        return self._is_group(role) or (self._setup.colocated and role in ("reference", "generator"))
+        """A group is built once its ranks have met, and colocated models one after the other.
+
+        So is a generator with several ranks, once its address is known: NCCL picks its interface only once.
+        """
+        is_split = role == "generator" and self.ranks_per_generator > 1
+        return self._is_group(role) or is_split or (self.setup.colocated and role in ("reference", "generator"))
 
     def _spawn(self, role: RoleName, rank: int) -> _Member:
         actor, builder = self._runtime.spawn(role, rank), ROLES[role].builder
+        self.starts[role] += role in MODEL_ROLES
         if self._starts_late(role):
             return _Member(role, rank, actor, actor.submit("load", builder))
         return _Member(role, rank, actor, actor.submit("start", builder, self._setup_of(role, rank)))
 
     def _setup_of(self, role: RoleName, rank: int) -> WorkerSetup:
-        overlap = self._setup.recipe.algorithm.lag > 0 and role in ("trainer", "generator")
+        overlap = self.setup.recipe.algorithm.lag > 0 and role in ("trainer", "generator")
         busy = [each for each in self.sizes if each == role or (overlap and each in ("trainer", "generator"))]
         nodes = [self._runtime.node_of(each, other) for each in busy for other in range(self.sizes[each])]
-        return replace(self._setup, rank=rank, neighbours=nodes.count(self._runtime.node_of(role, rank)))
+        return replace(self.setup, rank=rank, neighbours=nodes.count(self._runtime.node_of(role, rank)))
 
     def _finish_starting(self, role: RoleName) -> None:
         if not (members := [member for member in self._members[role] if not member.info]):
@@ -199,7 +219,7 @@ class Fleet:
             ask = "stepwell.processes.addresses:reachable_address"
             calls = {member: member.actor.submit("run", ask, at) for member, at in zip(members, addresses, strict=True)}
             addresses = self._wait(calls, "startup")
-        is_alone = len(nodes) == 1 and not self._setup.recipe.data_plane.mooncake.master
+        is_alone = len(nodes) == 1 and not self.setup.recipe.data_plane.mooncake.master
         for member, address in zip(members, addresses, strict=True):
             member.address = LOOPBACK if is_alone else address
 
@@ -207,12 +227,14 @@ class Fleet:
         group, addresses = self._group(role, "startup"), [member.address for member in members]
         if self._is_group(role) and role != "store":
             form_process_group(group, addresses, self._deadlines.collective)
+        if role == "generator" and self.ranks_per_generator > 1:
+            choose_interfaces(group, addresses)
         if self._starts_late(role):
             builder = ROLES[role].builder
             self._wait({m: m.actor.submit("start", builder, self._setup_of(role, m.rank)) for m in members}, "startup")
         if role == "store":
             shards = self._runtime.store_shards([member.actor for member in members])
-            self._store = form_store(group, addresses, shards, self._setup.recipe.data_plane)
+            self._store = form_store(group, addresses, shards, self.setup.recipe.data_plane)
 
     def _wait(self, calls: Calls, deadline: str, *, need_each_other: bool = False) -> list[Any]:
         roles = list(dict.fromkeys(member.role for member in calls))

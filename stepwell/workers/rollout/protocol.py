@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from stepwell.configs.policy import SamplingConfig
+from stepwell.workers.transfer.routes import Route
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,17 @@ class GeneratorBackend(Protocol):
         After an error the state is undefined.
         """
 
+    def open_routes(self, routes: Sequence[Route]) -> None:
+        """Connects each of its tensor-parallel ranks to the trainer."""
+
+    def receive_weights(self, version: str) -> None:
+        """As `load_weights`, with each rank taking the tensors from its own route."""
+
     def sleep(self) -> None:
-        """Frees the GPU, and offloads the weights to main memory. Does nothing if it already sleeps."""
+        """Frees the GPU, and drops what `load_weights` sets. Does nothing if it already sleeps."""
 
     def wake(self, *, with_cache: bool) -> None:
-        """Reloads the weights, which is enough for `load_weights`, and then `with_cache` allocates the KV cache."""
+        """Allocates the weights, which must then be loaded, and `with_cache` the KV cache too."""
 
     def describe(self) -> dict[str, str]:
         """What bit-identical results depend on, with `deterministic` as "True" or "False"."""

@@ -5,7 +5,7 @@ together. The ranks of one replica are all given the same `batch`: that
 replica's shard, which may be empty.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +17,7 @@ from stepwell.algorithms.sampling import Logprobs
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 from stepwell.workers.training.snapshot import Snapshot, Staging
+from stepwell.workers.transfer.shards import Shards
 
 
 class Tokens(Protocol):
@@ -51,6 +52,7 @@ calls it exactly once for each sample.
 
 
 class TrainerBackend(Protocol):
+    device: torch.device
     compute_dtype: torch.dtype
     replica: int
     """Which data-parallel replica this rank belongs to."""
@@ -76,10 +78,10 @@ class TrainerBackend(Protocol):
         If that is not finite, it raises `RunFailed` and changes nothing.
         """
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained fp32 parameters, whole, one at a time. Names and order don't depend on the layout.
+    def shards(self, *, with_frozen: bool = False) -> Shards:
+        """What this rank holds of the trained fp32 parameters. Names and order don't depend on the layout.
 
-        A tied parameter comes once. With LoRA these are the adapters alone.
+        A tied parameter comes once. With LoRA these are the adapters, followed by the base model's if asked.
         """
 
     def snapshot(self, staging: Staging) -> Snapshot:
@@ -91,10 +93,8 @@ class TrainerBackend(Protocol):
     def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """Writes the model and its tokenizer for plain transformers, adapters merged in; or only those, for peft."""
 
-    def offload(self) -> None:
-        """Moves its state off the GPU until `onload`. No other call comes between. Both may be repeated."""
-
-    def onload(self) -> None: ...
+    def keep_on_gpu(self, *, weights: bool, optimizer: bool) -> None:
+        """Offloads the rest to the host. `shards` needs the weights on the GPU, and all other calls both."""
 
     def describe(self) -> dict[str, str]:
         """What bit-identical results depend on."""

@@ -1,7 +1,7 @@
 """One update, for any objective, trainer backend and number of ranks. All ranks make each call together."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -15,14 +15,20 @@ from stepwell.configs.policy import SamplingConfig
 from stepwell.workers.training.objectives.base import MicroBatch, Objective
 from stepwell.workers.training.process_group import DistributedRanks
 from stepwell.workers.training.protocol import Forward, TrainerBackend
-from stepwell.workers.training.sample import Sample
+from stepwell.workers.training.sample import Sample, SampleMeta
 from stepwell.workers.training.sharded_batch import ShardedBatch
 
 
-def update(batch: ShardedBatch, objective: Objective, settings: UpdateSettings) -> dict[str, float]:
+def update(
+    batch: ShardedBatch,
+    objective: Objective,
+    settings: UpdateSettings,
+    on_call: Callable[[Iterable[SampleMeta]], None] = lambda samples: None,
+) -> dict[str, float]:
     """Trains on a step's batch, with an optimizer call for each `global_batch_size` samples, and returns metrics.
 
     `loss`, `grad_norm` and the objective's weighted metrics are means over the optimizer calls that were made.
+    `on_call` is given the samples that each of those trained on.
     """
     backend, forward = batch.backend, Forward.of(settings)
     metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": settings.optimizer.lr} | objective.prepare(batch)
@@ -36,6 +42,8 @@ def update(batch: ShardedBatch, objective: Objective, settings: UpdateSettings) 
         for call in calls[1:]:  # the first call still sees the old policy
             call.old_logprobs = backend.logprobs(call.samples, forward)
     norms = [backend.train(call.samples, forward, call, settings.optimizer, settings.max_grad_norm) for call in calls]
+    for call in calls:
+        on_call(batch.metas[i] for i in call.weights)
     own = [(name, float(total)) for call in calls for name, total in call.sums.items() if backend.is_leader]
     sums = [pair for part in DistributedRanks().gather(own) for pair in part]
     tokens = sum(batch.metas[i].generated for call in calls for i in call.weights)

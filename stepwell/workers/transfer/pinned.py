@@ -15,3 +15,9 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
         torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
         weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
     return buffer
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for the copies and kernels that were queued on the current stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -62,7 +62,10 @@ def test_ranks_fetch_their_own_shard_and_end_where_one_rank_does(tiny_model, tmp
         assert [receipt.metrics for receipt in theirs] == [pytest.approx(r.metrics, rel=1e-4) for r in receipts]
         assert_close(their_weights, weights)
     assert sorted(results[0][2] + results[-1][2]) == sorted(keys) and len(keys) == 22
-    assert start(tiny_model, tmp_path / "many", {}, 0).load_checkpoint(2).version == results[0][0][1].version
+    alone = start(tiny_model, tmp_path / "many", {}, 0)
+    alone._fingerprint_kind = results[0][0][1].fingerprint_kind  # as a run's commits would tell it
+    assert alone.load_checkpoint(2).version == results[0][0][1].version
+    assert (receipts[0].fingerprint_kind, alone._fingerprint_kind) == ("xxh3", "sum")
 
 
 def reference_column(model, folder, parallel):

@@ -15,7 +15,15 @@ from stepwell.workers.rollout.transformers.backend import TransformersGenerator
 from stepwell.workers.rollout.transformers.fused import FusedRunner
 from stepwell.workers.training.sample import Sample
 from tests.tiny import FAMILIES, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
-from tests.workers.training.support import make_samples, make_settings, make_trainer, update
+from tests.workers.training.support import (
+    LORA,
+    make_samples,
+    make_settings,
+    make_trainer,
+    train_steps,
+    update,
+    weights_of,
+)
 
 STOP_IDS = frozenset(range(2, VOCAB_SIZE, 16))
 REQUESTS = [
@@ -31,9 +39,9 @@ def tiny(tmp_path_factory):
     return cache(lambda family="llama": save_tiny_model(tmp_path_factory.mktemp(family), family))
 
 
-def make_generator(folder, batch_size=64, precision="float32", stop_strings=()):
+def make_generator(folder, batch_size=64, precision="float32", stop_strings=(), **policy):
     generation = GenerationConfig(batch_size=batch_size, stop_strings=stop_strings)
-    policy = PolicyConfig(model_name="tiny", precision=precision, deterministic=True, generation=generation)
+    policy = PolicyConfig(model_name="tiny", precision=precision, deterministic=True, generation=generation, **policy)
     return TransformersGenerator(folder, policy, threads=1)
 
 
@@ -121,13 +129,17 @@ def test_a_stop_string_may_span_tokens_and_characters_may_too(tiny, string):
     assert [n for n in range(1, len(ids) + 1) if strings.end(ids[:n])] == [len(ids)]
 
 
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
-def test_sleep_frees_the_gpu_and_changes_no_reply(tiny, precision):
-    generator = make_generator(tiny(), precision=precision)
-    before, held = generator.generate(REQUESTS, SamplingConfig(), STOP_IDS), torch.cuda.memory_allocated()
+@pytest.mark.parametrize("lora", [{}, LORA])
+def test_sleep_frees_the_weights_and_keeps_only_frozen_ones_on_the_host(tiny, lora):
+    generator, trainer = make_generator(tiny(), precision="bfloat16", lora=lora), make_trainer(tiny(), lora=lora)
+    train_steps(trainer, range(2))
+    generator.load_weights(weights_of(trainer))
+    before, (trained, frozen) = generator.generate(REQUESTS, SamplingConfig(), STOP_IDS), generator._runner.weights()
     generator.sleep()
     generator.sleep()
-    assert torch.cuda.memory_allocated() < held or not torch.cuda.is_available()
+    assert trained and bool(frozen) == bool(lora) and not any(x.untyped_storage().nbytes() for x in trained + frozen)
+    generator.wake(with_cache=False)
+    generator.load_weights(weights_of(trainer))
     generator.wake(with_cache=True)
     assert generator.generate(REQUESTS, SamplingConfig(), STOP_IDS) == before
     assert generator.describe()["deterministic"] == "True"
@@ -188,7 +200,7 @@ def test_new_weights_leave_no_trace_of_the_old(tmp_path, precision, family, tied
     trainer.export(tmp_path / "trained")
     fresh, exported = (make_generator(tmp_path / name, precision=precision) for name in ("start", "trained"))
     for generator in (veteran, fresh):
-        sent = [(name, weight.to(trainer.compute_dtype, copy=True)) for name, weight in trainer.weights()]
+        sent = [(name, weight.to(trainer.compute_dtype, copy=True)) for name, weight in weights_of(trainer)]
         generator.load_weights(iter(sent))
         for _, weight in sent:
             weight.zero_()
@@ -197,7 +209,7 @@ def test_new_weights_leave_no_trace_of_the_old(tmp_path, precision, family, tied
 
 
 def test_weights_must_cover_the_model_exactly(tiny):
-    generator, weights = make_generator(tiny()), dict(make_trainer(tiny()).weights())
+    generator, weights = make_generator(tiny()), dict(weights_of(make_trainer(tiny())))
     with pytest.raises(RunFailed, match="stranger"):
         generator.load_weights((weights | {"stranger": torch.ones(1)}).items())
     with pytest.raises(RunFailed, match="shape"):
@@ -209,7 +221,7 @@ def test_weights_must_cover_the_model_exactly(tiny):
 
 @pytest.mark.parametrize("sampling", [None, SamplingConfig()])
 def test_non_finite_logits_fail_the_run(tiny, sampling):
-    generator, weights = make_generator(tiny()), dict(make_trainer(tiny()).weights())
+    generator, weights = make_generator(tiny()), dict(weights_of(make_trainer(tiny())))
     weights["model.embed_tokens.weight"][-1] = math.nan
     generator.load_weights(weights.items())
     with pytest.raises(RunFailed, match="not finite"):

@@ -4,7 +4,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -18,7 +19,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from stepwell.configs.policy import GenerationConfig, PolicyConfig, SamplingConfig
-from stepwell.errors import BadInput, RunFailed
+from stepwell.errors import BadInput, DataLost, RunFailed
+from stepwell.records.ranks import Ranks
 from stepwell.workers.rollout.protocol import Request
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
 from stepwell.workers.rollout.vllm.check import check_vllm
@@ -26,11 +28,13 @@ from stepwell.workers.rollout.vllm.cpu import SWITCH
 from stepwell.workers.rollout.vllm.weights import Converter
 from stepwell.workers.training.protocol import Forward
 from stepwell.workers.training.sample import Sample
+from stepwell.workers.training.sender import WeightSender
 from stepwell.workers.training.torch.backend import TorchTrainer
+from stepwell.workers.transfer.routes import BroadcastRoute, IpcRoute
 from tests.optional import require
 from tests.tiny import EOS, VOCAB_SIZE, save_tiny_model, tiny_tokenizer
 from tests.workers.rollout.engines import Engine, engine_host
-from tests.workers.training.support import LORA, assert_identical, make_trainer, snapshot, train_steps
+from tests.workers.training.support import LORA, assert_identical, make_trainer, snapshot, train_steps, weights_of
 
 STOP_IDS = frozenset(range(5, VOCAB_SIZE, 32))
 STOP_STRINGS = ("b", "E", "7", "<turn>")
@@ -107,7 +111,7 @@ def pairs(host, tmp_path_factory):
     def pair(name):
         setup = dict(SETUPS[name])
         folder = save_tiny_model(tmp_path_factory.mktemp(name), setup.pop("family"), tied=setup.pop("tied"))
-        engines.append(Engine(host, folder, make_policy(**setup), shares_gpu=True))
+        engines.append(Engine(host, folder, make_policy(**setup), can_sleep=True))
         return Pair(folder, engines[-1], make_trainer(folder, lora=setup.get("lora", {})))
 
     yield pair
@@ -149,6 +153,44 @@ def test_sampler_and_trainer_agree_after_large_updates(pairs, name):
         assert pair.mismatch(sampling) <= 1.001
 
 
+@pytest.mark.parametrize("route", ["shared memory", "ipc", "broadcast"])
+@pytest.mark.parametrize("name", SETUPS)
+def test_each_rank_takes_from_its_own_route_the_bits_that_the_data_plane_gives(pairs, name, route, monkeypatch):
+    monkeypatch.setattr("stepwell.workers.transfer.buckets.BUCKET_BYTES", 4096)
+    pair, ranks = pairs(name), 2 if name == "parallel" else 1
+    pair.update()
+    expected, shards = pair.engine.generate(REQUESTS, SamplingConfig(), STOP_IDS), pair.trainer.shards(with_frozen=True)
+    pair.engine.load_weights({key: torch.zeros_like(weight) for key, weight in snapshot(pair.trainer).items()})
+    sender = WeightSender(Ranks(), pair.trainer.device, torch.float32)
+    with ThreadPoolExecutor() as threads:
+        if route == "shared memory":
+            pair.engine.open_routes([sender.share("1", pair.trainer.shards())] * ranks)
+        else:
+            ipc, rendezvous = sender.listen("127.0.0.1", ipc=route == "ipc", broadcast=route == "broadcast")
+            root, *routes = [ipc or BroadcastRoute(rendezvous, rank, 1 + ranks, 60) for rank in range(1 + ranks)]
+            joining = threads.submit(sender.join_broadcast, root)
+            pair.engine.open_routes(routes)
+            joining.result()
+            threads.submit(sender.send, "1", shards)
+        with hidden(pair.folder / "model.safetensors") if route != "shared memory" else nullcontext():
+            pair.engine.receive_weights("1")
+    assert pair.engine.generate(REQUESTS, SamplingConfig(), STOP_IDS) == expected
+
+
+@contextmanager
+def hidden(file):
+    away = file.rename(file.with_suffix(".away"))
+    try:
+        yield
+    finally:
+        away.rename(file)
+
+
+def test_a_broken_route_is_lost_data_also_from_a_rank_s_own_process(pairs):
+    with pytest.raises(DataLost, match="can't be reached"):
+        pairs("parallel").engine.open_routes([IpcRoute("\0stepwell-nobody")] * 2)
+
+
 def test_they_disagree_if_an_update_keeps_the_prefix_cache(pairs):
     pair = pairs("parallel")
     pair.update()
@@ -162,7 +204,7 @@ def test_greedy_replies_equal_those_of_the_transformers_generator(pairs):
     pair = pairs("plain")
     pair.update()
     reference = TransformersGenerator(pair.folder, make_policy(SETUPS["plain"]["generation"]), threads=1)
-    reference.load_weights(pair.trainer.weights())
+    reference.load_weights(weights_of(pair.trainer))
     assert ids_of(pair.engine.generate(REQUESTS, None, STOP_IDS)) == ids_of(
         reference.generate(REQUESTS, None, STOP_IDS)
     )
@@ -237,7 +279,7 @@ def family_of(engine):
 @pytest.mark.parametrize("name", ["plain", "parallel"])
 def test_it_listens_on_loopback_only(pairs, name):
     sockets = [found for process in family_of(pairs(name).engine) for found in process.net_connections()]
-    assert {found.laddr.ip for found in sockets} <= {"127.0.0.1", "::1"}
+    assert {found.laddr.ip for found in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def test_the_ranks_end_when_their_generator_is_killed(pairs):
@@ -278,7 +320,7 @@ def test_the_plugin_does_nothing_unless_asked():
 def test_weights_take_the_names_that_they_were_published_with(tmp_path, family):
     folder = save_tiny_model(tmp_path, family)
     converter = Converter(folder, make_policy(), torch.device("cpu"), torch.float32)
-    buckets = list(converter.buckets(make_trainer(folder).weights()))
+    buckets = list(converter.buckets(weights_of(make_trainer(folder))))
     assert len(buckets) > 2
     assert_identical({k: v for bucket in buckets for k, v in bucket.items()}, load_file(folder / "model.safetensors"))
 
@@ -289,7 +331,7 @@ def test_adapters_are_merged_as_in_an_export(tmp_path, family):
     trainer = make_trainer(folder, lora=LORA)
     train_steps(trainer, range(2))
     trainer.export(tmp_path / "merged")
-    buckets = Converter(folder, make_policy(lora=LORA), torch.device("cpu"), torch.float32).buckets(trainer.weights())
+    buckets = Converter(folder, make_policy(lora=LORA), torch.device("cpu"), torch.float32).buckets(weights_of(trainer))
     merged = {name: weight for bucket in buckets for name, weight in bucket.items()}
     torch.testing.assert_close(merged, load_file(tmp_path / "merged" / "model.safetensors"))
 
@@ -329,14 +371,14 @@ def gpu_pair(tmp_path, request):
     settings = {"vllm_cfg": {"tensor_parallel_size": ranks, "gpu_memory_utilization": 0.3}}
     with (
         engine_host(tmp_path / "cache", gpu=True) as host,
-        closing(Engine(host, folder, make_policy(settings, lora=lora), shares_gpu=True)) as engine,
+        closing(Engine(host, folder, make_policy(settings, lora=lora), can_sleep=True)) as engine,
     ):
         yield Pair(folder, engine, make_trainer(folder, lora=lora, precision="auto", deterministic=False))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu_pair", [({}, 1), (LORA, 1), ({}, 2)], ids=["plain", "lora", "parallel"], indirect=True)
-def test_in_bfloat16_the_engine_holds_the_trainers_weights_through_sleep(gpu_pair):
+def test_in_bfloat16_the_engine_takes_the_trainers_weights_after_sleep(gpu_pair):
     engine = gpu_pair.engine
     for _ in range(3):
         free, _ = torch.cuda.mem_get_info()
@@ -347,6 +389,5 @@ def test_in_bfloat16_the_engine_holds_the_trainers_weights_through_sleep(gpu_pai
             engine.generate(REQUESTS, None, ())
         engine.wake(with_cache=False)
         gpu_pair.update()
-        engine.sleep()
         engine.wake(with_cache=True)
         assert gpu_pair.mismatch(SamplingConfig(temperature=0.7)) < 1.1

@@ -8,13 +8,17 @@ from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, PolicyConfig, SamplingConfig
 from stepwell.records.files import hashed_file
+from stepwell.records.ranks import Ranks
 from stepwell.workers.training import update as updating
+from stepwell.workers.training.fingerprint import fingerprint
 from stepwell.workers.training.objectives import objective_for
 from stepwell.workers.training.protocol import Forward
 from stepwell.workers.training.sample import Sample
 from stepwell.workers.training.sharded_batch import ShardedBatch
 from stepwell.workers.training.snapshot import Destination, Staging
 from stepwell.workers.training.torch.backend import TorchTrainer
+from stepwell.workers.transfer.gather import whole_weights
+from stepwell.workers.transfer.shards import Block, Shard
 from tests.tiny import EOS, PAD, VOCAB_SIZE
 
 GROUPS = [(9, [1, 40, 7, 2]), (1, [5, 5, 1, 19]), (23, [3, 12, 30, 8])]
@@ -125,8 +129,21 @@ def assert_close(left, right, tolerance=1e-4):
     torch.testing.assert_close(left, right, rtol=0, atol=tolerance)
 
 
+def weights_of(trainer):
+    """Each trained weight, whole. On one rank these are the trainer's own tensors."""
+    return whole_weights(trainer.shards(), torch.float32, trainer.device)
+
+
+def fingerprint_of(weights, kind="xxh3"):
+    shards = {
+        name: Shard(x.shape, [Block(tuple(map(range, x.shape)), x.detach(), False)])
+        for name, x in dict(weights).items()
+    }
+    return fingerprint(shards, kind, Ranks(), torch.device("cpu"))
+
+
 def snapshot(trainer):
-    return {name: tensor.cpu().clone() for name, tensor in trainer.weights()}
+    return {name: tensor.cpu().clone() for name, tensor in weights_of(trainer)}
 
 
 def assert_identical(left, right):

@@ -26,6 +26,7 @@ from tests.workers.training.support import (
     snapshot,
     train_steps,
     weighted_loss,
+    weights_of,
 )
 
 
@@ -114,6 +115,6 @@ def test_the_generator_is_the_base_model_until_it_takes_adapters(tmp_path, famil
         batch = [Sample(0, [1, 9, 77], reply.ids, reply.logprobs, 1.0) for reply in replies]
         expected = trainer.logprobs(batch, FORWARD, base_model=base_model)
         assert_close([torch.tensor(reply.logprobs) for reply in replies], expected)
-        generator.load_weights(trainer.weights())
+        generator.load_weights(weights_of(trainer))
     with pytest.raises(RunFailed, match="lora_A"):
-        generator.load_weights(list(trainer.weights())[1:])
+        generator.load_weights(list(weights_of(trainer))[1:])

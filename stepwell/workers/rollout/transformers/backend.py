@@ -1,6 +1,7 @@
 """The transformers generator."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from stepwell.workers.rollout.transformers.decode import decode
 from stepwell.workers.rollout.transformers.decoders import PlainDecoder, SharedPrefixDecoder
 from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
 from stepwell.workers.rollout.transformers.runner import ModelRunner, PlainRunner
+from stepwell.workers.transfer.parking import Parking, release_cached_memory
+from stepwell.workers.transfer.receiver import open_route
+from stepwell.workers.transfer.routes import Route
 
 
 class TransformersGenerator:
@@ -35,6 +39,7 @@ class TransformersGenerator:
         self._runner: ModelRunner = FusedRunner(model, prepack=prepack) if fuses else PlainRunner(model)
         self._batch_size = policy.generation.decode_batch_size
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
+        self._trained, self._frozen = Parking(compute.device, "unneeded"), Parking(compute.device, "frozen")
 
     @torch.inference_mode()
     def generate(
@@ -60,15 +65,28 @@ class TransformersGenerator:
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._runner.load(tensors)
 
+    def open_routes(self, routes: Sequence[Route]) -> None:
+        (route,) = routes
+        self._receiver = open_route(route, self._compute.device)
+
+    def receive_weights(self, version: str) -> None:
+        with closing(self._receiver.receive(version)) as tensors:
+            self.load_weights(tensors)
+
     def sleep(self) -> None:
-        self._runner.move(torch.device("cpu"))
-        torch.cuda.empty_cache()
+        self._place(on_device=False)
+        release_cached_memory(self._compute.device)
 
     def wake(self, *, with_cache: bool) -> None:
-        self._runner.move(self._compute.device)
+        self._place(on_device=True)
 
     def describe(self) -> dict[str, str]:
         return self._compute.describe()
+
+    def _place(self, on_device: bool) -> None:
+        trained, frozen = self._runner.weights()
+        self._trained.place(trained, on_device)
+        self._frozen.place(frozen, on_device)
 
 
 def _batches(requests: Sequence[Request], size: int, equal_lengths: bool) -> Iterator[dict[int, Request]]:

@@ -91,9 +91,8 @@ class FusedRunner:
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._weights.load(tensors)
 
-    def move(self, device: torch.device) -> None:
-        self._weights.move(device)
-        self._rotary.to(device)
+    def weights(self) -> tuple[list[Tensor], list[Tensor]]:
+        return self._weights.values(), []
 
 
 @torch.no_grad()

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from stepwell.workers.models.lora import trained_parameters
@@ -21,7 +20,8 @@ class ModelRunner(Protocol):
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Copies each trained weight, under its name in transformers, before it asks for the next."""
 
-    def move(self, device: torch.device) -> None: ...
+    def weights(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that `load` fills, and the frozen ones."""
 
 
 class PlainRunner:
@@ -42,5 +42,6 @@ class PlainRunner:
         for name, tensor in strict_weights(parameters, tensors):
             parameters[name].copy_(tensor)
 
-    def move(self, device: torch.device) -> None:
-        nn.Module.to(self._model, device)
+    def weights(self) -> tuple[list[Tensor], list[Tensor]]:
+        trained = trained_parameters(self._model)
+        return list(trained.values()), [each for name, each in self._model.named_parameters() if name not in trained]

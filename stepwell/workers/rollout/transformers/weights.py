@@ -67,7 +67,6 @@ class FusedWeights:
                 for weight in users[name]:
                     weight.set(parts)
 
-    def move(self, device: torch.device) -> None:
-        self._device = device
-        for weight in self._weights.values():
-            weight.value = weight.value.to(device)
+    def values(self) -> list[Tensor]:
+        """Less the prepacked ones, whose memory oneDNN owns."""
+        return [weight.value for weight in self._weights.values() if not weight.is_prepacked]

@@ -1,8 +1,11 @@
 """The vLLM generator."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
-from stepwell.errors import RunFailed
+from stepwell.errors import RunFailed, StepwellError
 from stepwell.workers.models.compute import configure
 from stepwell.workers.rollout.checks import NOT_FINITE, check_requests
 from stepwell.workers.rollout.protocol import Reply, Request
@@ -20,23 +23,22 @@ from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.vllm.check import check_sampling, check_vllm
 from stepwell.workers.rollout.vllm.engine import start_engine
 from stepwell.workers.rollout.vllm.weights import Converter
+from stepwell.workers.transfer.routes import Route
 
 
 class VllmGenerator:
     """A `GeneratorBackend`. It needs a process to itself: vLLM patches torch, and takes its default process group.
 
-    It can sleep only with `shares_gpu`. It starts awake.
+    It can sleep only with `can_sleep`. It starts awake.
     """
 
-    def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int, shares_gpu: bool = False) -> None:
+    def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int, can_sleep: bool = False) -> None:
         check_vllm(model_dir, policy)
         self._ranks = policy.generation.vllm_cfg.tensor_parallel_size
         self._compute = compute = configure(policy, max(1, threads // self._ranks))
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
-        # Ranks in other processes get their weights through main memory.
-        device = compute.device if self._ranks == 1 else torch.device("cpu")
-        self._converter = Converter(model_dir, policy, device, compute.dtype)
-        self._can_sleep = shares_gpu and compute.device.type == "cuda"
+        self._model_dir, self._policy = model_dir, policy
+        self._can_sleep = can_sleep and compute.device.type == "cuda"
         self._asleep: list[str] = []
         self._llm = start_engine(model_dir, policy, compute, can_sleep=self._can_sleep)
         self._names = map(str, count())
@@ -59,29 +61,53 @@ class VllmGenerator:
         return [[replies[name] for name in group] for group in groups]
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        if "weights" in self._asleep:
-            raise RuntimeError("The generator is asleep.")
-        self._llm.collective_rpc("begin_update")
-        for bucket in self._converter.buckets(tensors):
-            self._llm.collective_rpc("load_bucket", args=(bucket,))
-        if error_text := next(filter(None, self._llm.collective_rpc("end_update")), None):
-            raise RunFailed(f"The trainer's weights do not cover vLLM's model: {error_text}")
-        self._drop_cache()
-        torch.cuda.empty_cache()  # the KV cache may be about to wake into the buckets' memory
+        with self._updating():
+            for bucket in self._converter.buckets(tensors, by_layer=self._ranks > 1):
+                self._on_ranks("load_bucket", bucket)
+
+    def open_routes(self, routes: Sequence[Route]) -> None:
+        # Ranks in other processes were started with the interface of the engine's own groups.
+        interfaces = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
+        self._on_ranks("open_route", routes, interfaces, self._model_dir, self._policy)
+
+    def receive_weights(self, version: str) -> None:
+        with self._updating():
+            self._on_ranks("receive_buckets", version)
 
     def sleep(self) -> None:
         if self._can_sleep and "weights" not in self._asleep:
-            self._llm.sleep(level=1)
+            self._llm.sleep(level=2)  # which drops the weights, where level 1 would copy them to the host
             self._asleep = ["weights", "kv_cache"]
 
     def wake(self, *, with_cache: bool) -> None:
         for part in ("weights", "kv_cache") if with_cache else ("weights",):
             if part in self._asleep:
+                self._on_ranks("release_cached_memory")  # the last update's buckets, say
                 self._llm.wake_up([part])
                 self._asleep.remove(part)
 
     def describe(self) -> dict[str, str]:
         return self._compute.describe() | {"vllm": version("vllm"), "tensor_parallel_size": str(self._ranks)}
+
+    @cached_property
+    def _converter(self) -> Converter:
+        # Ranks in other processes get what `load_weights` is given through main memory.
+        device = self._compute.device if self._ranks == 1 else torch.device("cpu")
+        return Converter(self._model_dir, self._policy, device, self._compute.dtype)
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        if "weights" in self._asleep:
+            raise RuntimeError("The generator is asleep.")
+        self._on_ranks("begin_update")
+        yield
+        self._on_ranks("end_update")
+        self._drop_cache()
+
+    def _on_ranks(self, method: str, *args: Any) -> None:
+        by_rank: list[list[StepwellError] | None] = self._llm.collective_rpc(method, args=args)
+        if errors := next(filter(None, by_rank), None):
+            raise errors[0]
 
     def _drop_cache(self) -> None:
         if not self._llm.reset_prefix_cache():

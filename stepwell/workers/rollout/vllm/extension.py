@@ -1,38 +1,77 @@
-"""Methods that vLLM mixes into its worker on each tensor-parallel rank."""
+"""Methods that vLLM mixes into its worker on each tensor-parallel rank.
+
+They return stepwell's errors in a list. Between processes, vLLM keeps only the text of one that is raised or returned.
+"""
 
 import multiprocessing
 import os
 import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.utils.nccl import unpinned_nccl_env
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.errors import RunFailed, StepwellError
+from stepwell.processes.environment import temporary_environment
+from stepwell.workers.rollout.vllm.weights import Converter
+from stepwell.workers.transfer.parking import release_cached_memory
+from stepwell.workers.transfer.receiver import open_route
+from stepwell.workers.transfer.routes import Route
 
 
 class WorkerExtension:
     """An update keeps every parameter's address, which CUDA graphs hold, and redoes what vLLM derives from it."""
 
+    def open_route(
+        self: Any, routes: Sequence[Route], interfaces: Mapping[str, str], model_dir: Path, policy: PolicyConfig
+    ) -> list[StepwellError]:
+        if not hasattr(self, "_converter"):
+            self._converter = Converter(model_dir, policy, self.device, self.model_config.dtype)
+        try:
+            # For deterministic kernels vLLM pins NCCL's settings. The trainer has not, and such a group would hang.
+            with temporary_environment(interfaces), unpinned_nccl_env():
+                self._receiver = open_route(routes[self.rank], self.device)
+        except StepwellError as error:
+            return [error]
+        return []
+
     def begin_update(self: Any) -> None:
         with set_current_vllm_config(self.vllm_config):
             start_reload(self.get_model())
+
+    def receive_buckets(self: Any, version: str) -> list[StepwellError]:
+        try:
+            with closing(self._receiver.receive(version)) as tensors:
+                for bucket in self._converter.buckets(tensors):
+                    self.load_bucket(bucket)
+        except StepwellError as error:
+            return [error]
+        return []
 
     @torch.no_grad()
     def load_bucket(self: Any, bucket: dict[str, Tensor]) -> None:
         with set_current_vllm_config(self.vllm_config):
             self.get_model().load_weights(bucket.items())
 
-    def end_update(self: Any) -> str | None:
-        """Returns vLLM's message if a parameter was left out. An exception would lose its type between processes."""
+    def end_update(self: Any) -> list[StepwellError]:
         try:
             with set_current_vllm_config(self.vllm_config):
                 finish_reload(self.get_model(), self.model_config, self.device)
         except RuntimeError as error:
             if "the update did not load" not in str(error):
                 raise
-            return str(error)
-        return None
+            return [RunFailed(f"The trainer's weights do not cover vLLM's model: {error}")]
+        return []
+
+    def release_cached_memory(self: Any) -> None:
+        release_cached_memory(self.device)
 
     def end_with_parent(self) -> None:
         """vLLM's own watch only asks a rank to stop, which one that waits in a collective never hears."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from stepwell.workers.training.megatron.check import check_megatron, megatron_ve
 from stepwell.workers.training.megatron.checkpoint import State, load_checkpoint, take_snapshot
 from stepwell.workers.training.megatron.groups import join_groups
 from stepwell.workers.training.megatron.model import Stage
-from stepwell.workers.training.megatron.offload import StorageOffloader
 from stepwell.workers.training.megatron.optimizer import (
     apply_gradients,
     build_optimizer,
@@ -28,10 +28,13 @@ from stepwell.workers.training.megatron.optimizer import (
     wrap_in_ddp,
 )
 from stepwell.workers.training.megatron.schedule import compute_logprobs, run_schedule
-from stepwell.workers.training.megatron.weights import FlatShard, find_blocks, gather_weight, load_weights
+from stepwell.workers.training.megatron.weights import FlatShard, find_blocks, load_weights
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 from stepwell.workers.training.snapshot import Snapshot, Staging
+from stepwell.workers.transfer.gather import whole_weight
+from stepwell.workers.transfer.parking import Parking, release_cached_memory
+from stepwell.workers.transfer.shards import Shard, Shards
 
 
 class MegatronTrainer:
@@ -46,21 +49,22 @@ class MegatronTrainer:
         self, model_dir: Path, policy: PolicyConfig, *, threads: int, trainable: bool = True, seed: int = 0
     ) -> None:
         check_megatron(model_dir, policy)
-        self._model_dir, self._parallel, self._offloader = model_dir, policy.parallel, StorageOffloader()
+        self._model_dir, self._parallel = model_dir, policy.parallel
         self._compute = configure(policy, threads)
-        self._on_cpu = self._compute.device.type == "cpu"
-        if self._on_cpu:
+        if on_cpu := self._compute.device.type == "cpu":
             cpu.adapt_megatron()
         groups = join_groups(policy.parallel, self._compute.device)
         self._skeleton = build_skeleton(model_dir)
         self._shapes = {name: parameter.shape for name, parameter in self._skeleton.named_parameters()}
         self.model = Stage(self._skeleton, policy, self._compute, groups).requires_grad_(trainable)
-        self.compute_dtype = self._compute.dtype
+        self.device, self.compute_dtype = self._compute.device, self._compute.dtype
+        self._parked_weights = Parking(self.device, "changing" if trainable else "frozen")
+        self._parked_moments, self._gradients = Parking(self.device, "changing"), Parking(self.device, "unneeded")
         self.replica: int = groups.dp.rank()
         self.is_leader: bool = self.model.post_process and groups.tp.rank() == groups.cp.rank() == 0
         self.optimizer: Any = None
         if trainable:
-            if self._on_cpu:
+            if on_cpu:
                 cpu.adapt_parameters(self.model)
             self._ddp = wrap_in_ddp(self.model)
             self.optimizer = build_optimizer(self._ddp)
@@ -89,8 +93,8 @@ class MegatronTrainer:
         run_schedule(self.model, self._ddp, self._compute, batch, forward, loss)
         return apply_gradients(self.optimizer, optimizer, max_grad_norm)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._full_tensor(name)) for name in self._shapes)
+    def shards(self, *, with_frozen: bool = False) -> Shards:
+        return {name: Shard(shape, self._weights[name]) for name, shape in self._shapes.items()}
 
     def snapshot(self, staging: Staging) -> Snapshot:
         steps = max_over_ranks(max(map(int, step_counts(self.optimizer)), default=0))
@@ -108,13 +112,14 @@ class MegatronTrainer:
         tensors: dict[str, Tensor] = dict(self._skeleton.named_parameters())
         write_model(tensors, self._full_tensor, dist.get_rank() == 0, self._model_dir, folder, dtype)
 
-    def offload(self) -> None:
-        if not self._on_cpu:
-            self._offload_storage()
-            torch.cuda.empty_cache()
-
-    def onload(self) -> None:
-        self._offloader.onload()
+    def keep_on_gpu(self, *, weights: bool, optimizer: bool) -> None:
+        parameters = list(self.model.parameters())
+        if self.optimizer is not None:
+            self._gradients.place((parameter.main_grad for parameter in parameters), optimizer)
+            self._parked_moments.place((each for key in MOMENTS for each in self._local(key)), optimizer)
+        self._parked_weights.place(chain(parameters, self._local("param")), weights)
+        if not (weights and optimizer):
+            release_cached_memory(self.device)
 
     def describe(self) -> dict[str, str]:
         description = self._compute.describe() | {"megatron": megatron_version()}
@@ -125,17 +130,13 @@ class MegatronTrainer:
         return description
 
     def _full_tensor(self, name: str) -> Tensor:
-        return gather_weight(self._shapes[name], self._weights[name], self._compute.device)
+        return whole_weight(Shard(self._shapes[name], self._weights[name]), torch.float32, self.device)
 
     def _state(self) -> State:
         states = {key: local_state(self.optimizer, key) for key in MOMENTS}
         moments = {f"{key}.": find_blocks(self.model, self._shapes, state) for key, state in states.items()}
         return {"": self._weights} | moments
 
-    def _offload_storage(self) -> None:
-        self._offloader.offload(self.model.parameters(), keep=True)
+    def _local(self, key: str) -> Iterator[Tensor]:
         if self.optimizer is not None:
-            self._offloader.offload((parameter.main_grad for parameter in self.model.parameters()), keep=False)
-            for key in ("param", *MOMENTS):
-                shards = local_state(self.optimizer, key).values()
-                self._offloader.offload((shard.values for shard in shards), keep=True)
+            yield from (shard.values for shard in local_state(self.optimizer, key).values())

@@ -1,6 +1,6 @@
 """The torch trainer, at any layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from stepwell.configs.policy import OptimizerConfig, PolicyConfig
 from stepwell.workers.models.compute import configure
 from stepwell.workers.models.lora import adapters_off, trained_parameters
+from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
 from stepwell.workers.training.snapshot import Snapshot, Staging
 from stepwell.workers.training.torch.checkpoint import load_checkpoint, take_snapshot
-from stepwell.workers.training.torch.export import export_adapters, export_model
+from stepwell.workers.training.torch.export import export_adapters, export_model, unique_tensors
+from stepwell.workers.training.torch.fsdp import is_duplicate
 from stepwell.workers.training.torch.setup import build_network, build_optimizer
-from stepwell.workers.training.torch.shards import full_tensor
+from stepwell.workers.training.torch.shards import local, local_ranges
 from stepwell.workers.training.torch.train import accumulate_gradients, apply_gradients, compute_logprobs, reshard
+from stepwell.workers.transfer.parking import Parking, release_cached_memory
+from stepwell.workers.transfer.shards import Block, Shard, Shards
 
 
 class TorchTrainer:
@@ -35,7 +39,9 @@ class TorchTrainer:
         self._has_base_model = policy.lora.enabled or not trainable
         self._network = build_network(model_dir, policy, configure(policy, threads), trainable, seed)
         self.model = self._network.model
-        self.compute_dtype = self._network.compute.dtype
+        self.device, self.compute_dtype = self._network.compute.device, self._network.compute.dtype
+        self._frozen, self._trained = Parking(self.device, "frozen"), Parking(self.device, "changing")
+        self._moments = Parking(self.device, "changing")
         self.replica, place = divmod(self._network.rank, policy.parallel.context * policy.parallel.tensor)
         self.is_leader = place == 0
 
@@ -64,8 +70,11 @@ class TorchTrainer:
             reshard(self._network)
             self.model.zero_grad()
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, full_tensor(parameter)) for name, parameter in trained_parameters(self.model).items())
+    def shards(self, *, with_frozen: bool = False) -> Shards:
+        parameters: dict[str, Tensor] = dict(trained_parameters(self.model))
+        if with_frozen:
+            parameters |= {name: x for name, x in unique_tensors(self.model).items() if isinstance(x, nn.Parameter)}
+        return {name: self._shard(parameter.detach()) for name, parameter in parameters.items()}
 
     def snapshot(self, staging: Staging) -> Snapshot:
         return take_snapshot(self._network, self.optimizer, self._model_dir, staging)
@@ -79,12 +88,15 @@ class TorchTrainer:
         else:
             export_model(self._network, self._model_dir, folder, dtype)
 
-    def offload(self) -> None:
-        self._move(torch.device("cpu"))
-        torch.cuda.empty_cache()
-
-    def onload(self) -> None:
-        self._move(self._network.compute.device)
+    @torch.no_grad()
+    def keep_on_gpu(self, *, weights: bool, optimizer: bool) -> None:
+        parameters = list(self.model.parameters())
+        states = self.optimizer.state.values() if "optimizer" in vars(self) else ()  # a frozen model never builds one
+        self._moments.place((local(state[key]) for state in states if state for key in MOMENTS), optimizer)
+        self._trained.place((local(each) for each in parameters if each.requires_grad), weights)
+        self._frozen.place((local(each) for each in parameters if not each.requires_grad), weights)
+        if not (weights and optimizer):
+            release_cached_memory(self.device)
 
     def describe(self) -> dict[str, str]:
         description = self._network.compute.describe()
@@ -93,11 +105,6 @@ class TorchTrainer:
             description["layout"] = ", ".join(f"{key}={value}" for key, value in layout.items() if value)
         return description
 
-    def _move(self, device: torch.device) -> None:
-        if self._policy.cpu_offload or self._network.compute.device.type == "cpu":
-            return
-        # The parameters stay the same objects, so ties and the optimizer's references hold. FSDP follows the move.
-        nn.Module.to(self.model, device)
-        if "optimizer" in vars(self):  # a frozen model never builds one
-            for state in self.optimizer.state.values():
-                state.update({key: value.to(device) for key, value in state.items()})
+    def _shard(self, tensor: Tensor) -> Shard:
+        is_copy = self._network.mesh is not None and is_duplicate(tensor, self._network.mesh)
+        return Shard(tensor.shape, [Block(tuple(local_ranges(tensor)), local(tensor), is_copy)])

@@ -6,7 +6,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.errors import BadInput, RunFailed
@@ -14,6 +13,7 @@ from stepwell.workers.models.skeleton import stored_weights
 from tests.workers.training.support import (
     ADAMW,
     FORWARD,
+    assert_identical,
     make_samples,
     save_checkpoint,
     shard_of,
@@ -113,12 +113,16 @@ def steps_around_a_bad_gradient(folder, parallel):
 def steps_around_an_offload(folder, parallel, **policy):
     trainer = make_megatron(folder, parallel=parallel, **policy)
     train(trainer, [0], parallel)
+    before = snapshot(trainer)
+    trainer.keep_on_gpu(weights=True, optimizer=False)
+    assert_identical(snapshot(trainer), before)
+    assert not any(parameter.main_grad.untyped_storage().nbytes() for parameter in trainer.model.parameters())
     for _ in range(2):
-        trainer.offload() if torch.cuda.is_available() else trainer._offload_storage()
+        trainer.keep_on_gpu(weights=False, optimizer=False)
     held = [*trainer.model.parameters(), *trainer.optimizer.get_parameters()]
     assert not any(tensor.untyped_storage().nbytes() for tensor in held)
     for _ in range(2):
-        trainer.onload()
+        trainer.keep_on_gpu(weights=True, optimizer=True)
     train(trainer, [1], parallel)
     return snapshot(trainer)
 

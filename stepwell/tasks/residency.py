@@ -1,0 +1,33 @@
+"""Decides what is on the GPUs, where colocated models don't fit together. Where they do, nothing ever moves."""
+
+from typing import Literal
+
+from stepwell.tasks.timer import StepTimer
+from stepwell.workers.actors.messages import Resident
+from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.roles import RoleName
+
+Phase = Literal["training", "sync", "rollout", "reference"]
+
+_MOVES: dict[Phase, list[tuple[RoleName, Resident]]] = {
+    "training": [("generator", "nothing"), ("reference", "nothing"), ("trainer", "all")],
+    "sync": [("generator", "nothing"), ("reference", "nothing"), ("trainer", "weights"), ("generator", "weights")],
+    "rollout": [("reference", "nothing"), ("trainer", "nothing"), ("generator", "all")],
+    "reference": [("generator", "nothing"), ("trainer", "nothing"), ("reference", "all")],
+}
+"""What leaves comes before what arrives. A generator that has left has no weights, so `sync` precedes `rollout`."""
+
+
+class Residency:
+    """It remembers nothing. A worker ignores an order that it already meets, so this is right after any fault."""
+
+    def __init__(self, fleet: Fleet, timer: StepTimer) -> None:
+        self._fleet, self._timer = fleet, timer
+
+    def enter(self, phase: Phase) -> None:
+        if not self._fleet.setup.offloads:
+            return
+        with self._timer.phase("offload"):
+            for role, resident in _MOVES[phase]:
+                if role in self._fleet.sizes:
+                    self._fleet.models(role).as_one.keep_on_gpu(resident)

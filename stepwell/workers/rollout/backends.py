@@ -1,0 +1,15 @@
+"""The generation engines, by `policy.generation.backend`. vLLM is imported only if it is asked for."""
+
+from pathlib import Path
+
+from stepwell.configs.policy import PolicyConfig
+from stepwell.workers.rollout.protocol import GeneratorBackend
+from stepwell.workers.rollout.transformers.backend import TransformersGenerator
+
+
+def build_generator(folder: Path, policy: PolicyConfig, *, threads: int, can_sleep: bool) -> GeneratorBackend:
+    if policy.generation.backend == "vllm":
+        from stepwell.workers.rollout.vllm.backend import VllmGenerator
+
+        return VllmGenerator(folder, policy, threads=threads, can_sleep=can_sleep)
+    return TransformersGenerator(folder, policy, threads=threads)

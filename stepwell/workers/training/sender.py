@@ -1,0 +1,99 @@
+"""A trainer rank's end of every direct route to the generators. All ranks make each call together."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from stepwell.errors import DataLost
+from stepwell.records.ranks import Ranks
+from stepwell.workers.training.process_group import listen, use_interface_of
+from stepwell.workers.transfer.broadcast import Broadcast
+from stepwell.workers.transfer.buckets import Bucket, Manifest, arena_bytes
+from stepwell.workers.transfer.gather import gather_bucket, write_own_blocks
+from stepwell.workers.transfer.ipc import Arena, IpcListener, IpcSender
+from stepwell.workers.transfer.pinned import synchronize
+from stepwell.workers.transfer.routes import BroadcastRoute, Endpoints, IpcRoute, SharedMemoryRoute
+from stepwell.workers.transfer.shards import Shards
+from stepwell.workers.transfer.shared_memory import Segment, seal, segment_bytes, unseal
+
+
+class _InFlight(NamedTuple):
+    bucket: Bucket
+    waits: list[Callable[[], None]]
+
+
+class WeightSender:
+    def __init__(self, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
+        self._ranks, self._device, self._dtype = ranks, device, dtype
+        self._segment: Segment | None = None
+        self._listener: IpcListener | None = None
+        self._store: TCPStore | None = None
+        self._links: list[IpcSender | Broadcast] = []
+        self._has_ipc = False
+        """Whether any rank has a receiver on its own device."""
+
+    def share(self, version: str, shards: Shards) -> SharedMemoryRoute:
+        """Every version goes into the same segment, since new pages take longer to get than to fill."""
+        ranks, manifest = self._ranks, Manifest.of(version, shards, self._dtype)
+        if self._segment is None:
+            created = ranks.agree(lambda: None if ranks.rank else Segment.create(segment_bytes(manifest)))
+            path = ranks.gather(created.path if created else "")[0]
+            self._segment = ranks.agree(lambda: created or Segment(path, writable=True))
+        unseal(self._segment)
+        write_own_blocks(manifest.as_one_bucket(), shards, self._segment.memory)
+        ranks.gather(None)
+        if ranks.rank == 0:
+            seal(self._segment, manifest)
+        return ranks.gather(SharedMemoryRoute(self._segment.path))[0]
+
+    def listen(self, address: str, *, ipc: bool, broadcast: bool) -> Endpoints:
+        """Drops the earlier links. Returns where receivers find this rank, without waiting for them."""
+        self._close()
+        use_interface_of(address)
+        self._has_ipc, self._listener = ipc, IpcListener() if ipc else None
+        self._store = listen(address) if broadcast and self._ranks.rank == 0 else None
+        return Endpoints(
+            IpcRoute(self._listener.name) if self._listener else None,
+            (address, self._store.port) if self._store else None,
+        )
+
+    def join_broadcast(self, route: BroadcastRoute) -> None:
+        """The receivers must join meanwhile."""
+        if self._store:
+            self._links.append(Broadcast(route, self._device, self._store))
+
+    def send(self, version: str, shards: Shards) -> None:
+        """Gathers each bucket while the one before it travels. The receivers must receive meanwhile."""
+        if self._listener:
+            self._links, self._listener = [*self._links, *self._listener.accept_all()], None
+        manifest = Manifest.of(version, shards, self._dtype)
+        waiting = deque(manifest.buckets())
+        arena = Arena(arena_bytes(waiting), self._device, is_shared=self._has_ipc)
+        try:
+            self._stream(manifest, waiting, shards, arena)
+        except DataLost:
+            self._close()
+            for bucket in waiting:  # the other ranks go on gathering, and would hang without this one
+                gather_bucket(bucket, shards, arena.memory, everywhere=self._has_ipc)
+            raise
+
+    def _stream(self, manifest: Manifest, waiting: deque[Bucket], shards: Shards, arena: Arena) -> None:
+        in_flight: deque[_InFlight] = deque()
+        for link in self._links:
+            link.begin(manifest, arena)
+        while waiting or in_flight:
+            if waiting and not any(waiting[0].overlaps(each.bucket) for each in in_flight):
+                bucket = waiting.popleft()
+                gather_bucket(bucket, shards, arena.memory, everywhere=self._has_ipc)
+                in_flight.append(_InFlight(bucket, [link.send(bucket.data(arena.memory)) for link in self._links]))
+            else:
+                for wait in in_flight.popleft().waits:
+                    wait()
+        synchronize(self._device)
+
+    def _close(self) -> None:
+        while self._links:
+            self._links.pop().close()
