@@ -1,19 +1,17 @@
-"""Tiny random models with a byte-level tokenizer, built without a download."""
+"""Tiny random models of many families."""
 
 from pathlib import Path
 from typing import Any
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<turn>"]
-PAD, BOS, EOS, TURN = range(4)
-VOCAB_SIZE = 260
-CHAT_TEMPLATE = (
-    "{{ bos_token }}"
-    "{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+from stepwell.workers.doctor.tiny_model import (  # noqa: F401 - the tests take these from here
+    BOS,
+    CHAT_TEMPLATE,
+    EOS,
+    PAD,
+    TURN,
+    VOCAB_SIZE,
+    save_random_model,
+    tiny_tokenizer,
 )
 
 _SIZE = {"hidden_size": 32, "num_hidden_layers": 2}
@@ -48,37 +46,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
-    """Like Llama 3's, it adds a BOS to plain text although its chat template writes one too."""
-    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="<pad>",
-        bos_token="<s>",
-        eos_token="</s>",
-        chat_template=CHAT_TEMPLATE,
-    )
-
-
 def save_tiny_model(folder: Path, family: str = "llama", seed: int = 0, tied: bool = True, **changes: Any) -> Path:
-    config = AutoConfig.for_model(
-        family,
-        vocab_size=VOCAB_SIZE,
-        pad_token_id=PAD,
-        bos_token_id=BOS,
-        eos_token_id=EOS,
-        tie_word_embeddings=tied,
-        # Far above the usual 0.02, so that the output really depends on context and position.
-        initializer_range=0.2,
-        **FAMILIES[family] | changes,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    # The scale is far above the usual 0.02, so that the output really depends on context and position.
+    settings = {"tie_word_embeddings": tied, "initializer_range": 0.2} | FAMILIES[family] | changes
+    return save_random_model(folder, family, seed, **settings)
