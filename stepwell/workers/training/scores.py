@@ -16,7 +16,10 @@ def score_in_chunks(
     *earlier, last = zip(features.split(size), targets.split(size), strict=True)
     # The backward pass recomputes one chunk's logits at a time. It starts with the last, which can stay.
     chunks = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
-    return _combine(chunks, torch.cat)
+    if chunks[-1].full is chunks[-1].truncated:
+        return _combine(chunks, torch.cat)
+    # Stacked, both get a gradient. What is recomputed for one that the loss ignores would otherwise stay to the end.
+    return Logprobs(*torch.cat([torch.stack(chunk) for chunk in chunks], dim=1))
 
 
 def join_scores(own: Logprobs, scored: Tensor, count: int, group: dist.ProcessGroup) -> Logprobs:
