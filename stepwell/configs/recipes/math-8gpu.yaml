@@ -1,7 +1,5 @@
-# Competition maths (DeepScaleR; Luo et al., 2025) on 8 GPUs of 40 GB or more, taking turns. Never run.
-#   training:    1.54 B x 16 bytes / 8 = 3.1 GB, 2.0 for the gathered embeddings and layers, 0.5 of logits, and 12.0
-#                of activations (34 bytes x 8,192 tokens x 1,536 hidden x 28 layers): 17.6 GB
-#   generating:  0.7 x 40 GB = 28 GB, of which 3.1 is weights; 128 replies of 4,096 tokens x 28 KB need 15.0
+# Competition maths (DeepScaleR; Luo et al., 2025) on 8 GPUs of 40 GB or more, colocated. Never run.
+# For its memory: stepwell plan math-8gpu --gpus 8 --gpu-memory 40
 policy:
   model_name: Qwen/Qwen2.5-Math-1.5B-Instruct
   max_total_sequence_length: 4096
@@ -10,9 +8,7 @@ policy:
   parallel: {data: 8}
   generation:
     backend: vllm
-    replicas: 8
     max_new_tokens: 3072
-    batch_size: 128
     vllm_cfg: {gpu_memory_utilization: 0.7}
 grpo:
   num_prompts_per_step: 64

@@ -1,7 +1,5 @@
-# math-8gpu with Qwen3-30B-A3B on Megatron, for 4 nodes of 8 GPUs of 80 GB. Never run: the figures are arithmetic.
-#   training:    29 B of experts / (expert 8 x pipeline 2) x (6 + 12 / 2 copies) bytes = 22 GB, 5 for the other
-#                1.5 B, and 5 of recomputed activations
-#   generating:  per GPU of a replica of 4: 15 GB of weights; 128 replies of 4,096 tokens x 98 KB / 4 need 13
+# math-8gpu with Qwen3-30B-A3B on Megatron, for 4 nodes, each with 8 GPUs of 80 GB and about 240 GiB of main memory.
+# Never run. For its memory: stepwell plan megatron-30b-a3b --gpus 32 --gpu-memory 80
 defaults: math-8gpu
 policy:
   model_name: Qwen/Qwen3-30B-A3B
@@ -11,6 +9,5 @@ policy:
   tokenizer:
     chat_template_kwargs: {enable_thinking: false}
   generation:
-    replicas: 8
     vllm_cfg: {tensor_parallel_size: 4}
 cluster: {num_nodes: 4}

@@ -1,12 +1,14 @@
 """Looks for a few overrides with which a recipe fits."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
+from stepwell.configs.automatic import BATCH_SIZE, CHECKPOINTING, OFFLOAD, REPLICAS
 from stepwell.configs.recipe import Recipe
 from stepwell.workers.memory.shape import ModelShape
 
-CHECKPOINTING, OFFLOAD = "policy.activation_checkpointing", "policy.generation.colocated.offload"
 LORA, LENGTH = "policy.lora.enabled", "policy.max_total_sequence_length"
 CHANGE_THE_RESULT = (LORA, LENGTH)
 """The other overrides change only the speed, and rounding."""
@@ -18,12 +20,12 @@ Excess = Callable[[Changes], float]
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     """A copy with other values under those dotted keys. Raises `ValueError` if they contradict the rest."""
-    settings = recipe.model_dump()
+    settings = recipe.model_dump(exclude_unset=True)
     for key, value in changes.items():
         *sections, name = key.split(".")
         section = settings
         for each in sections:
-            section = section[each]
+            section = section.setdefault(each, {})
         section[name] = value
     return Recipe.model_validate(settings)
 
@@ -71,7 +73,7 @@ def _cheap_remedies(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[li
         span, replicas = generation.vllm_cfg.tensor_parallel_size, generation.replicas
         yield [
             {f"{key}.tensor_parallel_size": size}
-            | ({"policy.generation.replicas": max(1, replicas * span // size)} if replicas and replicas > 1 else {})
+            | ({REPLICAS: max(1, replicas * span // size)} if replicas and replicas > 1 else {})
             for size in (2, 4, 8)
             if size > span and shape.heads % size == 0 and max(size, shape.key_heads) % min(size, shape.key_heads) == 0
         ]
@@ -80,27 +82,26 @@ def _cheap_remedies(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[li
     ]
     yield [{"policy.logprob_chunk_size": n} for n in _halvings(policy.logprob_chunk_size, 128)]
     rows = generation.batch_size or (256 if generation.backend == "vllm" else generation.decode_batch_size)
-    yield [{"policy.generation.batch_size": n} for n in _halvings(rows, 4)]
+    yield [{BATCH_SIZE: n} for n in _halvings(rows, 4)]
 
 
 def _layouts(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[Changes]:
-    """Layouts that the model can take, on all the GPUs or on half. Those that communicate least come first."""
-    now, is_megatron = recipe.policy.parallel, recipe.policy.backend == "megatron"
+    """Layouts that the model can take on the GPUs that the trainer may have. The least split come first."""
+    now, generation = recipe.policy.parallel, recipe.policy.generation
+    is_megatron, span = recipe.policy.backend == "megatron", generation.vllm_cfg.tensor_parallel_size
     sizes = range(1, 9) if shape.can_shard else []
-    for ranks in dict.fromkeys([gpus, gpus - 1, gpus // 2] if recipe.why_separate_gpus else [gpus]):
-        layouts = [
-            {"data": ranks // (tensor * context * pipeline), "tensor": tensor, "context": context, "pipeline": pipeline}
-            for tensor in sizes
-            for context in sizes
-            for pipeline in (sizes if is_megatron else [1])
-            if ranks and ranks % (tensor * context * pipeline) == 0 and shape.layers % pipeline == 0
-            if _can_split(shape, tensor, context, is_megatron)
-        ]
-        for layout in sorted(layouts, key=lambda each: -each["data"]):
-            experts = [n for n in range(1, layout["data"] + 1) if layout["data"] % n == shape.expert_count % n == 0]
-            layout["expert"] = max(experts) if is_megatron and shape.expert_count else 1
-            layout["sequence"] = layout["tensor"] > 1
-            yield {f"policy.parallel.{key}": value for key, value in layout.items() if value != getattr(now, key)}
+    splits = sorted(product(sizes, sizes, sizes if is_megatron else [1]), key=math.prod)
+    for ranks in dict.fromkeys([gpus // 2, gpus * 3 // 4, gpus - span] if recipe.why_separate_gpus else [gpus]):
+        room = (gpus - ranks if recipe.why_separate_gpus else gpus) // span
+        fewer = {REPLICAS: room} if (generation.replicas or 0) > room else {}
+        for context, tensor, pipeline in splits:
+            data, rest = divmod(ranks, tensor * context * pipeline)
+            if data < 1 or rest or shape.layers % pipeline or not _can_split(shape, tensor, context, is_megatron):
+                continue
+            expert = math.gcd(data, shape.expert_count) if is_megatron and shape.expert_count else 1
+            layout = {"data": data, "tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
+            layout["sequence"] = tensor > 1
+            yield {f"policy.parallel.{key}": size for key, size in layout.items() if size != getattr(now, key)} | fewer
 
 
 def _can_split(shape: ModelShape, tensor: int, context: int, is_megatron: bool) -> bool:

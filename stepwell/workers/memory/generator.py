@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.configs.recipe import Recipe
+from stepwell.workers.memory.rank import compute_bytes
 from stepwell.workers.memory.shape import ModelShape
-from stepwell.workers.memory.trainer import compute_bytes
 
+_MANY_ROWS = 10**6
 _VLLM_LARGE_GPU = 70 * 2**30
 """From this size on, vLLM's defaults are 1,024 sequences and 16,384 tokens at once, and not 256 and 8,192."""
 _SAMPLING_BYTES = 24
@@ -27,26 +28,37 @@ class GeneratorMemory:
     """Held while new weights arrive."""
     parked: float
     """In main memory while it sleeps. Weights that every sync replaces are dropped."""
+    loading: float = 0
+    """What passes through main memory at once while it starts."""
 
     @property
     def awake(self) -> float:
         return max(self.needed, self.reserved or 0)
 
 
-def generator_memory(recipe: Recipe, shape: ModelShape, replicas: int, gpu_bytes: int) -> GeneratorMemory:
+def generator_memory(
+    recipe: Recipe, shape: ModelShape, replicas: int, gpu_bytes: int, *, long_prompts: bool
+) -> GeneratorMemory:
     if recipe.policy.generation.backend == "vllm":
         return _vllm(recipe, shape, gpu_bytes)
     policy, grpo, size = recipe.policy, recipe.grpo, compute_bytes(recipe.policy)
-    length, group = policy.max_total_sequence_length, grpo.num_generations_per_prompt
-    rows = min(policy.generation.decode_batch_size, group * -(-grpo.num_prompts_per_step // replicas))
-    reply = min(policy.generation.max_new_tokens, length)
-    prompt_tokens = math.ceil(rows / group) * (length - reply)
-    # With packed rows, the replies to a prompt share its cache.
-    cached = prompt_tokens + rows * reply if shape.is_packed else rows * length
-    working = max(prompt_tokens * _forward_values(shape) * size, rows * shape.vocabulary * _SAMPLING_BYTES)
+    reply = min(policy.generation.max_new_tokens, policy.max_total_sequence_length)
+    prompt = (policy.max_total_sequence_length - reply) * long_prompts
+
+    def decoding(prompts: int, group: int) -> float:
+        rows = min(policy.generation.decode_batch_size, group * math.ceil(prompts / replicas))
+        prefill = math.ceil(rows / group) * prompt
+        # With packed rows, the replies to a prompt share its cache.
+        cached = (prefill if shape.is_packed else rows * prompt) + rows * reply
+        working = max(prefill * _forward_values(shape) * size, rows * shape.vocabulary * _SAMPLING_BYTES)
+        return cached * _cache_values(shape, 1) * size + working
+
+    batches = [(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)]
+    if recipe.data.has_validation:
+        batches.append((grpo.max_val_samples or _MANY_ROWS, grpo.val_num_generations_per_prompt))
     weights = size * (shape.parameters + policy.lora.enabled * shape.adapters(policy.lora.dim))
-    needed = weights + cached * _cache_values(shape, 1) * size + working
-    return GeneratorMemory(weights, needed, None, 0, weights if policy.lora.enabled else 0)
+    needed = weights + max(decoding(*batch) for batch in batches)
+    return GeneratorMemory(weights, needed, None, 0, weights if policy.lora.enabled else 0, loading=weights)
 
 
 def _vllm(recipe: Recipe, shape: ModelShape, gpu_bytes: int) -> GeneratorMemory:

@@ -4,14 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
+from stepwell.configs.policy import PolicyConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
-from stepwell.workers.cluster.placement import Request, count_replicas, describe_nodes, plan_request
+from stepwell.workers.cluster.placement import Request, count_replicas, plan_request
 from stepwell.workers.cluster.roles import ROLES, RoleName
 from stepwell.workers.memory.generator import GeneratorMemory, generator_memory
+from stepwell.workers.memory.megatron_rank import megatron_rank, stage_of
+from stepwell.workers.memory.rank import Parts, RankMemory, compute_bytes, largest
 from stepwell.workers.memory.shape import ModelShape
-from stepwell.workers.memory.trainer import RankMemory, compute_bytes, rank_memory
+from stepwell.workers.memory.torch_rank import torch_rank
 
 GIB = 2**30
 CUDA_CONTEXT = 0.6 * GIB
@@ -27,9 +31,6 @@ DRIVER = 3 * GIB
 _TRANSFER_BUCKETS = 2 * 64 * 2**20
 _USUAL_NODE = 8
 VLLM_SHARE = "vLLM's share"
-
-Parts = dict[str, float]
-"""Bytes, by what holds them."""
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,25 @@ class Usage:
 def place(recipe: Recipe, gpus: int) -> Request:
     """Where `train` would put the workers. If the recipe does not say, many GPUs come in nodes of eight."""
     cluster = recipe.cluster
-    size = cluster.gpus_per_node or (gpus // cluster.num_nodes if cluster.num_nodes else _USUAL_NODE)
-    size = size if size and gpus % size == 0 else gpus
-    nodes = [size] * (gpus // size)
+    usual = gpus if gpus % _USUAL_NODE else _USUAL_NODE
+    size = cluster.gpus_per_node or (math.ceil(gpus / cluster.num_nodes) if cluster.num_nodes else usual)
+    nodes = [min(size, gpus - first) for first in range(0, gpus, size)]
     sizes: dict[RoleName, int] = {"trainer": recipe.policy.parallel.ranks, "generator": count_replicas(recipe, nodes)}
     if recipe.loss_fn.reference_policy_kl_penalty and (ranks := ROLES["reference"].size(recipe)):
         sizes["reference"] = ranks
     request = plan_request(sizes, recipe, nodes)
     if not request.fits(nodes):
-        raise BadInput(f"the recipe needs {request}, which is more than {describe_nodes(nodes)}.")
+        raise BadInput(
+            f"the recipe needs at least {sum(request.per_node)} GPUs ({request}). Give it more, or lower "
+            "policy.parallel and policy.generation.replicas."
+        )
     return request
 
 
 def usage(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, *, long_prompts: bool = True) -> Usage:
     """For sequences as long as the recipe allows or, without `long_prompts`, for its longest replies alone."""
     policy, request = recipe.policy, place(recipe, gpus)
-    generator = generator_memory(recipe, shape, request.sizes["generator"], gpu_bytes)
+    generator = generator_memory(recipe, shape, request.sizes["generator"], gpu_bytes, long_prompts=long_prompts)
     generating = {
         request.slot_of("generator", replica) + part
         for replica in range(request.sizes["generator"])
@@ -70,12 +74,10 @@ def usage(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, *, long_
     }
     tokens = micro_batch_tokens(recipe, long_prompts)
 
-    def ranks(role: str) -> dict[int, RankMemory]:
-        return {
-            request.slot_of(name, rank): rank_memory(policy, shape, tokens, rank, trains=name == "trainer")
-            for name, size in request.sizes.items()
-            for rank in range(size * (name == role))
-        }
+    def ranks(role: RoleName) -> dict[int, RankMemory]:
+        of_stage = cache(partial(rank_memory, policy, shape, tokens, trains=role == "trainer"))
+        size = request.sizes.get(role, 0)
+        return {request.slot_of(role, rank): of_stage(stage_of(policy.parallel, rank)) for rank in range(size)}
 
     trainers, references = ranks("trainer"), ranks("reference")
     offloads = request.shares_gpus and policy.generation.colocated.offload is not False
@@ -83,12 +85,20 @@ def usage(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, *, long_
         _Slot(recipe, shape, offloads, trainers.get(i), references.get(i), generator if i in generating else None)
         for i in range(sum(request.per_node))
     ]
-    phases = ["update", "sync", "rollout", *(["reference"] if references else [])]
+    phases = ["start", "update", "sync", "rollout", *(["reference"] if references else [])]
     on_gpus = {phase: [slot.gpu(phase) for slot in slots if slot.works_in(phase)] for phase in phases}
     nodes = [slots[sum(request.per_node[:i]) :][:size] for i, size in enumerate(request.per_node)]
-    # Buffers are allocated once and kept, so every phase has them all.
-    host = DRIVER + max(sum(slot.host for slot in node) for node in nodes)
-    return Usage(on_gpus, dict.fromkeys(phases, host), generator, request)
+    sent = shape.adapters(policy.lora.dim) if policy.lora.enabled else shape.parameters
+    stored = compute_bytes(policy) * sent / len(nodes) * (policy.generation.weight_sync == "data_plane")
+    host = {phase: DRIVER + max(sum(slot.host(phase) for slot in node) for node in nodes) for phase in phases}
+    return Usage(on_gpus, host | {"sync": host["sync"] + stored}, generator, request)
+
+
+def rank_memory(policy: PolicyConfig, shape: ModelShape, tokens: int, stage: int, *, trains: bool) -> RankMemory:
+    """The tensors of a rank of the trainer, or else of the reference model. `tokens` are those of a micro-batch."""
+    if policy.backend == "megatron":
+        return megatron_rank(policy, shape, tokens, stage, trains=trains)
+    return torch_rank(policy, shape, tokens, trains=trains)
 
 
 def micro_batch_tokens(recipe: Recipe, long_prompts: bool = True) -> int:
@@ -118,6 +128,8 @@ class _Slot:
 
     def gpu(self, phase: str) -> Parts:
         """Without offload each process counts at its peak throughout: torch keeps what it has once allocated."""
+        if phase == "start":
+            return self._starting() | {"CUDA": self._cuda}
         parts: Counter[str] = Counter()
 
         def add(more: Mapping[str, float], *phases: str) -> None:
@@ -135,15 +147,26 @@ class _Slot:
             add({"transfer": generator.conversion + (0 if self.trainer else arena)}, "sync")
             if self.offloads and phase == "sync":
                 parts.update({"generator": generator.weights})
-            add({VLLM_SHARE if generator.awake == generator.reserved else "generator": generator.awake}, "rollout")
+            add(_awake(generator), "rollout")
         return {name: size for name, size in (dict(parts) | {"CUDA": self._cuda}).items() if size}
 
-    @property
-    def host(self) -> float:
-        ranks = [rank for rank in (self.trainer, self.reference) if rank]
-        parked = sum(rank.weights + rank.moments for rank in ranks) + (self.generator.parked if self.generator else 0)
-        kept = sum(rank.host + rank.checkpoint for rank in ranks)
-        return PROCESS * (len(ranks) + bool(self.generator)) + kept + self.offloads * parked
+    def host(self, phase: str) -> float:
+        """Buffers for parking and checkpoints are allocated once and kept, so every phase of a step has them all."""
+        ranks, generator = [rank for rank in (self.trainer, self.reference) if rank], self.generator
+        total = PROCESS * (len(ranks) + bool(generator)) + sum(rank.host for rank in ranks)
+        if self.offloads:
+            total += sum(rank.weights for rank in ranks) + (generator.parked if generator else 0)
+        if phase == "start":
+            return total + sum(rank.loading for rank in ranks) + (generator.loading if generator else 0)
+        return total + sum(rank.checkpoint + self.offloads * rank.moments for rank in ranks)
+
+    def _starting(self) -> Parts:
+        """With offload, each model leaves the GPU before the next is loaded."""
+        ranks = {"weights": self.trainer, "reference": self.reference}
+        models: list[Parts] = [{name: rank.weights} for name, rank in ranks.items() if rank]
+        if generator := self.generator:
+            models.append(_awake(generator) if generator.reserved else {"generator": generator.weights})
+        return largest(*models) if self.offloads else {name: size for each in models for name, size in each.items()}
 
     @property
     def _cuda(self) -> float:
@@ -154,3 +177,7 @@ class _Slot:
             total += CUDA_CONTEXT + NCCL_BUFFERS * (vllm.tensor_parallel_size > 1 or not self.trainer)
             total += CUDA_GRAPHS * (policy.generation.backend == "vllm" and not vllm.enforce_eager)
         return total
+
+
+def _awake(generator: GeneratorMemory) -> Parts:
+    return {VLLM_SHARE if generator.awake == generator.reserved else "generator": generator.awake}

@@ -3,16 +3,18 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pydantic import BaseModel
 
+from stepwell.configs.automatic import CHECKPOINTING, OFFLOAD
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
-from stepwell.workers.memory.advice import CHECKPOINTING, OFFLOAD, changed, search
+from stepwell.workers.memory.advice import changed, search
 from stepwell.workers.memory.generator import GeneratorMemory
-from stepwell.workers.memory.phases import GIB, VLLM_SHARE, Parts, Usage, usage
+from stepwell.workers.memory.phases import GIB, VLLM_SHARE, Usage, usage
+from stepwell.workers.memory.rank import Parts
 from stepwell.workers.memory.shape import ModelShape
 
 MARGIN = 0.15
@@ -96,7 +98,7 @@ def _problems(used: Usage, gpu_bytes: int, margin: float) -> Iterator[str]:
     generator = used.generator
     if over := {name: size for name, gpus in used.gpus.items() if (size := _fullest(gpus, margin)) > gpu_bytes}:
         name = max(over, key=over.__getitem__)
-        yield f"the {name} needs {over[name] / GIB:.1f} GiB on a GPU of {gpu_bytes / GIB:.1f}"
+        yield f"the {name} phase needs {over[name] / GIB:.1f} GiB on a GPU of {gpu_bytes / GIB:.1f}"
     if generator.reserved and _vllm_lacks(generator, margin) > 0:
         yield (
             f"vLLM needs {generator.needed / GIB:.1f} GiB for its weights, a forward pass and one sequence's KV "
@@ -113,10 +115,15 @@ def _phase(name: str, gpus: list[Parts], host: float) -> Phase:
 
 
 def _advise(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> list[str]:
-    def excess(margin: float, changes: Mapping[str, Any]) -> float:
+    @cache
+    def usage_with(*changes: tuple[str, Any]) -> Usage | None:
         try:
-            used = usage(choose(changed(recipe, changes), shape, gpus, gpu_bytes), shape, gpus, gpu_bytes)
+            return usage(choose(changed(recipe, dict(changes)), shape, gpus, gpu_bytes), shape, gpus, gpu_bytes)
         except (BadInput, ValueError):
+            return None
+
+    def excess(margin: float, changes: Mapping[str, Any]) -> float:
+        if not (used := usage_with(*changes.items())):
             return math.inf
         over = [_fullest(each, margin) - gpu_bytes for each in used.gpus.values()]
         return sum(max(0, each) for each in (*over, _vllm_lacks(used.generator, margin)))

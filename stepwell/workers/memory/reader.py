@@ -1,16 +1,21 @@
 """Measures a model on its skeleton, which needs only config.json.
 
-This imports torch, so `stepwell plan` runs it as a program: JSON in, JSON out.
+This imports torch, so the driver runs it as a program: JSON in, JSON out.
 """
 
 import json
 import math
 import os
 import re
+import shutil
 import sys
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
@@ -21,38 +26,43 @@ from stepwell.errors import BadInput
 from stepwell.startup import collect_garbage_less_often
 from stepwell.workers.memory.shape import ModelShape
 from stepwell.workers.models.check import check_model
+from stepwell.workers.models.files import CONFIG, SAFETENSORS
 from stepwell.workers.models.frozen import is_stored_in_bfloat16
 from stepwell.workers.models.lora import adapter_targets
 from stepwell.workers.models.packed import can_pack
 from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
+from stepwell.workers.training.megatron.check import check_megatron
+from stepwell.workers.training.torch.layout import check_layout
 from stepwell.workers.training.torch.tensor_parallel import split_layers
 
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_NOT_A_DENSE_MLP = re.compile(r"attn|attention|\.experts\.")
 
 
 def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
-    model = build_skeleton(model_dir)
+    with torch.device("meta"):
+        model = build_skeleton(model_dir)
     config: Any = model.config.get_text_config()
     marked = decoder_layers(model)
     layers = marked or {name: each for name, each in model.named_modules() if re.fullmatch(r"\D*\.\d+", name)}
     inside = {f"{prefix}.{name}": p for prefix, layer in layers.items() for name, p in layer.named_parameters()}
-    linear = [each for layer in layers.values() for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)]
+    modules = [pair for layer in layers.values() for pair in layer.named_modules()]
+    linear = [each for _, each in modules if isinstance(each, nn.Linear | Conv1D)]
     # transformers stacks a layer's experts in tensors of three dimensions.
     experts = [p for name, p in inside.items() if p.ndim == 3 and "expert" in name]
     chosen = next(filter(None, (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)), 1) if experts else 0
-    mlp = sum(
-        p.numel() for name, p in inside.items() if p.ndim == 2 and not re.search("attn|attention|expert[^_.]", name)
-    )
+    mlp = sum(p.numel() for name, p in inside.items() if p.ndim == 2 and not _NOT_A_DENSE_MLP.search(name))
     mlp += sum(p[0].numel() * chosen for p in experts)
-    norms = [name for name, p in inside.items() if p.ndim == 1 and re.search(r"(norm|ln)\w*\.weight", name)]
-    head_norms = [name for name in norms if re.search(r"\.(q|k|query|key)_\w*norm", name)]
+    norms = [name for name, each in modules if "Norm" in type(each).__name__]
+    head_norms = [name for name in norms if re.search(r"(^|\.)(q|k|query|key)_\w*norm", name)]
     head = model.get_output_embeddings().weight
     hidden, depth, heads = config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 0)
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * depth * bool(heads)
     adapted = [_widths(model.get_submodule(name)) for name in adapter_targets(model, policy.lora.target_modules)]
     is_packed, key_heads = can_pack(model.config), getattr(config, "num_key_value_heads", None) or heads
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    split = [model.get_parameter(f"{name}.weight").shape[dim] for name, dim in split_layers(model).items()]
+    splits = split_layers(model) if is_packed else {}
+    split = [model.get_parameter(f"{name}.weight").shape[dim] for name, dim in splits.items()]
     units = (getattr(config, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
     return ModelShape(
         parameters=_count(model),
@@ -67,9 +77,11 @@ def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
         has_marked_layers=bool(marked),
         can_shard=bool(marked) and not hasattr(model.config, "quantization_config"),
         can_split_rows=is_packed and rope not in ("dynamic", "longrope"),
-        tensor_limit=math.gcd(key_heads, *split) if is_packed and split else 1,
+        tensor_limit=math.gcd(key_heads, *split) if split else 1,
         megatron_tensor_limit=math.gcd(key_heads, len(head), next(filter(None, units), 1)),
         is_packed=is_packed,
+        has_eager_attention=not is_packed and config._attn_implementation == "eager",  # there is no public getter
+        caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         vocabulary=len(head),
         hidden=hidden,
         heads=heads,
@@ -83,7 +95,6 @@ def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
         attention_layers=sum("attention" in kind and "linear" not in kind for kind in kinds),
         adapter_inputs=sum(inputs for inputs, _ in adapted),
         adapter_outputs=sum(outputs for _, outputs in adapted),
-        adapter_count=len(adapted),
     )
 
 
@@ -95,6 +106,17 @@ def _widths(linear: Any) -> tuple[int, int]:
     return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
 
 
+def _check_layout(folder: Path, policy: PolicyConfig) -> None:
+    """The trainers' own checks, which ask of the weights only that there is a file."""
+    with tempfile.TemporaryDirectory() as name:
+        shutil.copy(folder / CONFIG, name)
+        save_file({}, Path(name, SAFETENSORS))
+        if policy.backend == "torch":
+            check_layout(Path(name), policy)
+        elif find_spec("megatron"):  # a plan may be made on another machine than the run's
+            check_megatron(Path(name), policy)
+
+
 def _main() -> None:
     collect_garbage_less_often()
     request = json.load(sys.stdin)
@@ -103,6 +125,8 @@ def _main() -> None:
         os.dup2(2, 1)  # libraries may print
         try:
             check_model(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder)
+            if request.get("checks_layout"):
+                _check_layout(folder, policy)
             answer.write(read_shape(folder, policy).model_dump_json())
         except BadInput as error:
             json.dump({"error": str(error)}, answer)

@@ -19,6 +19,7 @@ class ModelShape(BaseModel):
     largest_layer: int
     largest_weight: int
     is_tied: bool
+    """Whether the LM head is the embedding."""
     is_stored_in_bfloat16: bool
 
     layers: int
@@ -30,8 +31,12 @@ class ModelShape(BaseModel):
     tensor_limit: int
     """The torch trainer's tensor-parallel size must divide this."""
     megatron_tensor_limit: int
+    """Megatron's tensor-parallel size must divide this."""
     is_packed: bool
     """Whether it takes packed rows. If not, the logits of a whole micro-batch exist at once."""
+    has_eager_attention: bool
+    """Whether its attention has no fused kernel, and so holds all its scores."""
+    caps_logits: bool
     vocabulary: int
     hidden: int
     heads: int
@@ -51,7 +56,10 @@ class ModelShape(BaseModel):
     adapter_inputs: int
     """The input widths of all linear modules that LoRA adapts, or would if it were enabled, added up."""
     adapter_outputs: int
-    adapter_count: int
+
+    @property
+    def inside_layers(self) -> int:
+        return self.parameters - self.outside_layers
 
     @property
     def head(self) -> int:

@@ -12,6 +12,14 @@ MODELS = {
     "Qwen/Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8), _HEADS),
     "Qwen/Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), _HEADS | _EXPERTS),
 }
+GPU_RECIPES = {
+    "gsm8k-1gpu": (1, 22.4),
+    "gsm8k-async": (2, 22.4),
+    "math-8gpu": (8, 39.4),
+    "megatron-8b": (8, 79.1),
+    "megatron-30b-a3b": (32, 79.1),
+}
+"""The GPUs that each shipped recipe names, and the GiB that cards of 24, 40 and 80 GB really offer."""
 
 
 def write_config(folder, name, **changes):

@@ -1,0 +1,143 @@
+"""The predicted tensors of a rank, against the peak of the real trainer on fake tensors."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+from transformers import AutoConfig
+
+from stepwell.configs.loader import load_recipe
+from stepwell.configs.policy import PolicyConfig
+from stepwell.workers.memory.phases import GIB, micro_batch_tokens, rank_memory
+from stepwell.workers.memory.predict import choose
+from stepwell.workers.memory.reader import read_shape
+from tests.workers.memory.fake import peak_bytes
+from tests.workers.memory.models import GPU_RECIPES, write_config
+from tests.workers.training import ranks
+
+TOLERANCE = 0.1
+SMALL, DENSE, LARGE, MOE = "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
+LORA, RECOMPUTE = {"lora": {"enabled": True, "dim": 16}}, {"activation_checkpointing": True}
+DATA, MEGATRON = {"parallel": {"data": 8}}, {"backend": "megatron"}
+TWO_LAYERS = {"num_hidden_layers": 2}
+LAYERS_ALONE = {"num_hidden_layers": 3, "vocab_size": 2048}
+"""With its real vocabulary, a shallow model's LM head would hide any error in its layers. FSDP peaks mid-model."""
+
+
+def _hide_gpus():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="module")
+def compare():
+    """Returns the predicted and the counted bytes. Process groups and Megatron's state stay in another process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(ranks._PRELOADED)
+    with ProcessPoolExecutor(1, context, _hide_gpus) as pool:
+
+        def run(folder, policy, *, trains=True, stage=0, **batch):
+            if policy.backend == "megatron" and not (find_spec("megatron") or os.environ.get("CI")):
+                pytest.skip("needs Megatron Core")
+            as_on_a_gpu = {"precision": policy.precision.replace("auto", "bfloat16"), "deterministic": False}
+            policy = policy.model_copy(update=as_on_a_gpu)
+            counted = pool.submit(peak_bytes, folder, policy, trains=trains, stage=stage, **batch)
+            predicted = rank_memory(policy, read_shape(folder, policy), policy.micro_batch_tokens, stage, trains=trains)
+            print(f"stage {stage}: predicted {predicted.peak / GIB:.2f} GiB, counted {counted.result() / GIB:.2f}")
+            assert predicted.peak == pytest.approx(counted.result(), rel=TOLERANCE)
+            return predicted.peak, counted.result()
+
+        yield run
+
+
+def policy_with(**settings):
+    return PolicyConfig(**{"model_name": "any", "max_total_sequence_length": 4096} | settings)
+
+
+def as_it_would_run(name, folder):
+    """The recipe's policy, with the automatic settings of the whole model on the GPUs that the recipe names."""
+    recipe, (gpus, gib) = load_recipe(name), GPU_RECIPES[name]
+    shape = read_shape(write_config(folder, recipe.policy.model_name), recipe.policy)
+    assert micro_batch_tokens(recipe) == recipe.policy.micro_batch_tokens
+    return choose(recipe, shape, gpus, int(gib * GIB)).policy
+
+
+@pytest.mark.parametrize("name", GPU_RECIPES)
+def test_a_shipped_recipe_at_two_depths_and_the_growth_between_them(compare, tmp_path, name):
+    policy = as_it_would_run(name, tmp_path)
+    stages = policy.parallel.pipeline
+
+    def at_depth(layers, stage):
+        return compare(
+            write_config(tmp_path, policy.model_name, num_hidden_layers=layers * stages), policy, stage=stage
+        )
+
+    shallow, deep = at_depth(1, 0), at_depth(2, 0)
+    assert deep[0] - shallow[0] == pytest.approx(deep[1] - shallow[1], rel=TOLERANCE)
+    for stage in range(1, stages):
+        at_depth(1, stage)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", GPU_RECIPES)
+def test_a_shipped_recipe_at_full_depth(compare, tmp_path, name):
+    policy = as_it_would_run(name, tmp_path)
+    for stage in range(policy.parallel.pipeline):
+        compare(tmp_path, policy, stage=stage)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param(LARGE, DATA | {"max_total_sequence_length": 9216}, id="dense"),
+        pytest.param(LARGE, DATA | {"max_total_sequence_length": 9216} | RECOMPUTE, id="recomputed"),
+        pytest.param(DENSE, LORA, id="lora"),
+        pytest.param(MOE, {"parallel": {"data": 32}} | RECOMPUTE, id="moe"),
+    ],
+)
+def test_other_models_at_full_depth(compare, tmp_path, name, settings):
+    compare(write_config(tmp_path, name), policy_with(**settings))
+
+
+CASES = {
+    "dense": (LARGE, LAYERS_ALONE, {}),
+    "dense, sharded": (LARGE, LAYERS_ALONE, DATA),
+    "dense, sharded, recomputed": (LARGE, LAYERS_ALONE, DATA | RECOMPUTE),
+    "an untied head, sharded, recomputed": (LARGE, TWO_LAYERS, DATA | RECOMPUTE),
+    "float32": (DENSE, LAYERS_ALONE, {"precision": "float32"}),
+    "tensor": (LARGE, LAYERS_ALONE, {"parallel": {"data": 2, "tensor": 2}}),
+    "context and sequence": (LARGE, LAYERS_ALONE, {"parallel": {"tensor": 2, "context": 2, "sequence": True}}),
+    "lora": (DENSE, LAYERS_ALONE, LORA),
+    "lora on a base stored in float32": (DENSE, LAYERS_ALONE | {"dtype": "float32"}, LORA),
+    "lora, sharded, recomputed": (DENSE, TWO_LAYERS, LORA | DATA | RECOMPUTE),
+    "lora and top-p": (SMALL, {"num_hidden_layers": 1}, LORA | {"generation": {"top_p": 0.9, "temperature": 0.7}}),
+    "moe": (MOE, LAYERS_ALONE, {}),
+    "moe, sharded": (MOE, LAYERS_ALONE, DATA),
+    "megatron": (DENSE, LAYERS_ALONE | TWO_LAYERS, MEGATRON | {"parallel": {"data": 2, "context": 2, "pipeline": 2}}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_trainer_of_real_widths(compare, tmp_path, case):
+    name, config, settings = CASES[case]
+    compare(write_config(tmp_path, name, **config), policy_with(**settings))
+
+
+def test_replies_that_share_their_prompt(compare, tmp_path):
+    compare(write_config(tmp_path, DENSE, **LAYERS_ALONE), policy_with(), prompt=512, group=8)
+
+
+@pytest.mark.parametrize("settings", [{}, DATA, MEGATRON], ids=str)
+def test_the_reference_model(compare, tmp_path, settings):
+    compare(write_config(tmp_path, LARGE, **TWO_LAYERS), policy_with(**settings), trains=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "config"),
+    [("gemma2", 4096, {}), ("mistral", 4096, {"sliding_window": 1024}), ("gpt2", 1024, {})],
+)
+def test_other_families_and_plain_rows(compare, tmp_path, family, length, config):
+    AutoConfig.for_model(family, **TWO_LAYERS | config).save_pretrained(tmp_path)
+    compare(tmp_path, policy_with(max_total_sequence_length=length, train_mb_tokens=4096))
