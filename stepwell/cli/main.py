@@ -39,6 +39,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     command("train", "training:train", "train a model, or go on with the same run", "recipe", "overrides", "--run-dir")
     command("check", "check:check", "check a recipe, its data and its rewards", "recipe", "overrides", "--json")
+    sub = command("plan", "plan:plan", "predict a recipe's GPU and host memory", "recipe", "overrides", "--json")
+    sub.add_argument("--gpus", type=int, metavar="N", help="on all nodes (default: the recipe's, or this machine's)")
+    sub.add_argument("--gpu-memory", type=float, metavar="GIB", help="of one GPU (default: this machine's)")
+    command("doctor", "doctor:doctor", "try this machine's GPUs and each installed backend", "--json")
     command("resume", "training:resume", "go on with a run", "dir", "overrides")
     command(
         "fork", "training:fork", "start a new run from a step of another", "dir", "overrides", "--step", "--run-dir"

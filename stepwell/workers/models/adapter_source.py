@@ -13,8 +13,7 @@ from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, missi
 
 
 def base_of(adapter: Path) -> tuple[str, str | None]:
-    """The name and revision of the adapter's base model. A relative path starts at the current folder, as in peft."""
-    file = adapter / ADAPTER_CONFIG
+    """The name and revision of the base model of an adapter that can be merged."""
     if not missing_file(adapter):
         raise BadInput(
             f"policy.model_name: {adapter} holds both a whole model and an adapter, which may or may not be merged "
@@ -22,6 +21,12 @@ def base_of(adapter: Path) -> tuple[str, str | None]:
         )
     if not any((adapter / name).is_file() for name in ADAPTER_WEIGHTS):
         raise BadInput(f"policy.model_name: {adapter} has no {ADAPTER_WEIGHTS[0]}. Write it with `save_pretrained`.")
+    return named_base(adapter)
+
+
+def named_base(adapter: Path) -> tuple[str, str | None]:
+    """As in the adapter's config. A relative path starts at the current folder, as in peft."""
+    file = adapter / ADAPTER_CONFIG
     try:
         config = json.loads(file.read_bytes())
         name, revision = config["base_model_name_or_path"], config.get("revision")

@@ -65,10 +65,22 @@ def fetch_snapshot(name: str, revision: str | None, pinned: str | None = None) -
                 f"and the Hugging Face hub didn't supply it: {_cause(error)}\n"
                 "Set HF_HOME to a cache that holds that commit, or HF_ENDPOINT to a hub that does."
             ) from None
-        raise BadInput(
-            f"policy.model_name: {name!r} is not a folder, and the Hugging Face hub didn't supply it: {_cause(error)}\n"
-            f"Check the name{', policy.revision' * bool(revision)} and the network; a gated model needs HF_TOKEN."
-        ) from None
+        raise _not_supplied(name, revision, error) from None
+
+
+def fetch_config(name: str, revision: str | None) -> Path:
+    """A folder in the cache with the model's config, or the adapter's. Nothing else is fetched."""
+    try:
+        return _folder_of_config(name, [revision or "main"])
+    except Exception as error:  # the hub client raises many unrelated types
+        raise _not_supplied(name, revision, error) from None
+
+
+def _not_supplied(name: str, revision: str | None, error: Exception) -> BadInput:
+    return BadInput(
+        f"policy.model_name: {name!r} is not a folder, and the Hugging Face hub didn't supply it: {_cause(error)}\n"
+        f"Check the name{', policy.revision' * bool(revision)} and the network; a gated model needs HF_TOKEN."
+    )
 
 
 def is_complete(folder: Path) -> bool:

@@ -10,9 +10,9 @@ from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
 from stepwell.records.files import file_digest
 from stepwell.records.schema import ModelInfo
-from stepwell.workers.models.adapter_source import base_of, merge_once
-from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, missing_file, weight_names
-from stepwell.workers.models.hub import fetch_snapshot, is_complete
+from stepwell.workers.models.adapter_source import base_of, merge_once, named_base
+from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, missing_file, weight_names
+from stepwell.workers.models.hub import fetch_config, fetch_snapshot, is_complete
 
 _SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
 """The suffixes of the files that a folder's digest covers. Stored runs hold that digest, so this can't change."""
@@ -28,6 +28,25 @@ def resolve_model(policy: PolicyConfig, pinned: ModelInfo | None, registry: Regi
         return pinned
     model = _locate(policy.model_name, policy.revision, pinned, registry)
     return _merged(model, registry, cache) if _is_adapter(Path(model.folder)) and not pinned else model
+
+
+def config_folder(policy: PolicyConfig) -> Path:
+    """A folder with the model's config.json, or for an adapter its base model's. No weights are needed or fetched."""
+
+    def locate(name: str, revision: str | None) -> Path:
+        if ":/" in name:
+            raise BadInput(
+                f"policy.model_name: MLflow hands out {name} only with its weights. Name the model that it was "
+                "trained from, or a folder with its config.json."
+            )
+        return fetch_config(name, revision) if _is_hub_id(name) else Path(name)
+
+    folder = locate(policy.model_name, policy.revision)
+    if _is_adapter(folder) and not (folder / CONFIG).is_file():
+        folder = locate(*named_base(folder))
+    if not (folder / CONFIG).is_file():
+        raise BadInput(f"policy.model_name: there is no {folder / CONFIG}. Name a model's folder, or a hub id.")
+    return folder
 
 
 def _merged(adapter: ModelInfo, registry: Registry, cache: Path) -> ModelInfo:
