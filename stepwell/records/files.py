@@ -17,6 +17,7 @@ from stepwell.errors import RunFailed
 
 PARTIAL = ".partial-"
 """How the name of everything unfinished begins."""
+_WRITE_BACK_BYTES = 64 * 2**20
 
 
 class DamagedFile(RunFailed):
@@ -34,16 +35,31 @@ class HashingWriter(io.BufferedWriter):
     def __init__(self, file: Path) -> None:
         super().__init__(io.FileIO(file, "x"))
         self.hash = xxhash.xxh3_128()
+        self._cached = 0
         self.error: OSError | None = None
         """What a write raised. `torch.save` puts an error of its own in its place."""
 
     def write(self, data: Any, /) -> int:
-        self.hash.update(data)
+        view = memoryview(data).cast("B")
         try:
-            return super().write(data)
+            for start in range(0, len(view), _WRITE_BACK_BYTES):
+                piece = view[start : start + _WRITE_BACK_BYTES]
+                self.hash.update(piece)
+                self._cached += super().write(piece)
+                if self._cached >= _WRITE_BACK_BYTES:
+                    self._write_back()
         except OSError as error:
             self.error = error
             raise
+        return len(view)
+
+    def _write_back(self) -> None:
+        """Lets the kernel reuse a few pages of its cache. Finding new ones for a whole file is most of the work."""
+        self.flush()
+        os.fsync(self.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self._cached = 0
 
 
 @contextmanager

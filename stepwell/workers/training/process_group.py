@@ -3,7 +3,7 @@
 import os
 import socket
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed
@@ -72,4 +72,4 @@ class BackgroundRanks(DistributedRanks):
     def __init__(self) -> None:
         super().__init__()
         if self.size > 1:
-            self.group = distributed.new_group(backend="gloo")
+            self.group = cast(distributed.ProcessGroup, distributed.new_group(backend="gloo"))

@@ -42,7 +42,7 @@ def take_snapshot(network: Network, adamw: torch.optim.AdamW, model_dir: Path, s
         state = adamw.state.get(parameter) or {"step": torch.zeros(())}
         optimizer |= {f"{name}.{key}": tensor for key, tensor in state.items()}
     adapters = bool(adapted_layers(model))
-    weights = dict(trained_parameters(model)) if adapters else unique_tensors(model)
+    weights: dict[str, Tensor] = dict(trained_parameters(model)) if adapters else unique_tensors(model)
     files = [_own_file(network, weights, "model"), _own_file(network, optimizer, "optimizer")]
     copies = staging.copy({(file.name, name): each for file in files for name, each in file.tensors.items()})
     files = [file._replace(tensors={name: copies[file.name, name] for name in file.tensors}) for file in files]
