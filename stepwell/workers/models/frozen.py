@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -25,7 +25,7 @@ def is_stored_in_bfloat16(folder: Path) -> bool:
     return True
 
 
-def cast_by_autocast(model: PreTrainedModel) -> list[nn.Parameter]:
+def cast_by_autocast(model: PreTrainedModel) -> list[Tensor]:
     """The weights of linear modules, but not a head that is also the embedding, nor what the model keeps in fp32."""
     kept = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]  # not public
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -38,6 +38,6 @@ def cast_by_autocast(model: PreTrainedModel) -> list[nn.Parameter]:
     ]
 
 
-def cast_by_fsdp(model: PreTrainedModel) -> list[nn.Parameter]:
+def cast_by_fsdp(model: PreTrainedModel) -> list[Tensor]:
     """The matrices of the decoder layers. Their vectors are small, and some are stored in fp32."""
     return [each for layer in decoder_layers(model).values() for each in layer.parameters() if each.ndim > 1]

@@ -91,7 +91,7 @@ def build_optimizer(model: nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW([{"params": group} for group in groups.values()], fused=True)
 
 
-def _retype(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+def _retype(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
     for parameter in parameters:
         parameter.data = parameter.data.to(dtype)
 
