@@ -49,6 +49,7 @@ def checkpoint(run: Run, step: int) -> None:
     run.callbacks.stage(f"Saving the checkpoint of step {step}")
     wait_for_checkpoint(run)
     run.checkpoints.remove_partials()  # of a trainer that was lost while it wrote
+    run.residency.enter("training")
     run.fleet.trainer.save_checkpoint(step)
 
 
@@ -62,6 +63,7 @@ def _prune_and_report(run: Run) -> None:
 @phase("export")
 def export(run: Run) -> None:
     run.callbacks.stage("Writing the model")
+    run.residency.enter("training")
     if run.recipe.policy.lora.enabled:
         run.fleet.trainer.export(run.journal.adapter, adapter=True)
     run.fleet.trainer.export(run.journal.model, adapter=False)
