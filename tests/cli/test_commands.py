@@ -99,6 +99,13 @@ process.run()
     assert (done.returncode, done.stdout) == (status, "cleaned up\n")
 
 
+def test_ctrl_c_stops_a_command_as_sigterm_does_with_its_own_status():
+    code = "import os, signal, time\nfrom stepwell.cli.watch import watching\n"
+    code += "with watching(lambda _: 'Go on.'): os.kill(os.getpid(), signal.SIGINT), time.sleep(60)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "Stopped. Go on.\n")
+
+
 def test_no_command_prints_help(capsys):
     assert main([]) == 2
     assert "stepwell train quickstart" in capsys.readouterr().out

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.workers.process import ProcessWorker
 from transformers import AutoModelForCausalLM
 
+from stepwell.cli.main import main
 from stepwell.configs.loader import load_recipe
 from stepwell.records import views
 from stepwell.records.journal import Journal
 from stepwell.workers.actors.rebuild import export_step
-from tests.inprocess import train
+from tests.inprocess import Runtime, train, without_ray
 from tests.project import mlflow_of, snapshot
 from tests.workers.training.support import fingerprint_of
 
@@ -31,12 +33,24 @@ def project(project, prefect_server):
     return project
 
 
-def test_a_sweep_outlasts_a_failed_run_goes_on_and_ranks_its_runs(project, prefect):
+@pytest.fixture(params=["in this process", pytest.param("on Ray", marks=pytest.mark.extended)])
+def cli(request, project, prefect_server, monkeypatch, capfd):
+    def in_this_process(*words, expect=0):
+        with without_ray(Runtime([])):
+            assert main(words) == expect
+        return "".join(capfd.readouterr())
+
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr("stepwell.cli.sweep.prefect_api", lambda: nullcontext(prefect_server))
+    return project.cli if request.param == "on Ray" else in_this_process
+
+
+def test_a_sweep_outlasts_a_failed_run_goes_on_and_ranks_its_runs(project, prefect, cli):
     project.write("other.py", "def score(completion): return undefined")
     words = ["sweep", "recipe.yaml", "env.rewards=[other.py:score],[rewards.py:score]", "grpo.max_num_steps=1"]
-    assert "1 of 2 runs did not finish" in project.cli(*words, expect=1)
+    assert "1 of 2 runs did not finish" in cli(*words, expect=1)
     project.write("other.py", "def score(completion_ids): return -1 - completion_ids[0]")
-    output = project.cli(*words)
+    output = cli(*words)
 
     rows = [line.split()[:2] for line in output.partition("\nrank ")[2].splitlines()[1:3]]
     assert rows == [["1", "env.rewards=[rewards.py:score]"], ["2", "env.rewards=[other.py:score]"]]

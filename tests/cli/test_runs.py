@@ -153,9 +153,14 @@ def test_each_worker_is_killed_and_one_is_frozen(paced, unbroken):
     assert still_running(seen) == []
 
 
-def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefect):
+@pytest.mark.parametrize(
+    "second",
+    [(("resume", "run"), signal.SIGTERM), pytest.param((TRAIN, signal.SIGINT), marks=pytest.mark.extended)],
+    ids=["terminated", "interrupted"],
+)
+def test_the_driver_is_killed_and_then_asked_to_stop(paced, unbroken, prefect, second):
     flow_runs = []
-    for words, number in [(TRAIN, signal.SIGKILL), (TRAIN, signal.SIGINT), (("resume", "run"), signal.SIGTERM)]:
+    for words, number in [(TRAIN, signal.SIGKILL), second]:
         driver = paced.start(*words)
         paced.wait_for_step(paced.journal.commits.last_number() + 2, driver)
         processes = descendants(driver)
@@ -170,7 +175,7 @@ def test_the_driver_is_killed_interrupted_and_terminated(paced, unbroken, prefec
     train(paced.recipe(*SETTINGS), paced.run_dir, resuming=True)
     assert_as_unbroken(paced, unbroken)
     assert paced.journal.mlflow_links.numbers() == [1]
-    assert [prefect.read_flow_run(each).state_name for each in flow_runs] == ["Crashed", "Cancelled", "Cancelled"]
+    assert [prefect.read_flow_run(each).state_name for each in flow_runs] == ["Crashed", "Cancelled"]
     tasks = prefect.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id={"any_": flow_runs[:1]}))
     assert tasks and not [task.name for task in tasks if task.state and task.state.is_running()]
 
