@@ -1,8 +1,10 @@
 """`stepwell up` with its real servers and runner, used through a browser and through their APIs."""
 
 import json
+import os
 import socket
 from contextlib import suppress
+from unittest import mock
 
 import httpx
 import psutil
@@ -31,14 +33,26 @@ def clean(tmp_path_factory, tiny_model, prefect_server):
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory, tiny_model):
+def up(tmp_path_factory, tiny_model, prefect_server):
+    """Its MLflow already has a run, to compare others with."""
     up = Up(tmp_path_factory.mktemp("up"), tiny_model)
+    with using(prefect_server), mock.patch.dict(os.environ, STEPWELL_HOME=up.env["STEPWELL_HOME"]):
+        train(up.recipe("grpo.max_num_steps=1"), up.run_dir)
     up.write("broken")
-    output = up.cli("train", "recipe.yaml", "--run-dir", "run", expect=1)
-    assert "Prefect: embedded" in output and output.count(": the grader is down. Trying again") == 2
     up.write("yearly.yaml", 'defaults: recipe.yaml\nschedule: {cron: "0 0 29 2 *"}')
     up.write("retired.yaml", "defaults: recipe.yaml")
     up.begin("recipe.yaml", "yearly.yaml", "retired.yaml")
+    yield up
+    up.end()
+
+
+@pytest.fixture
+def up_after_a_failed_run(tmp_path, tiny_model):
+    up = Up(tmp_path, tiny_model)
+    up.write("broken")
+    output = up.cli("train", "recipe.yaml", "--run-dir", "run", expect=1)
+    assert "Prefect: embedded" in output and output.count(": the grader is down. Trying again") == 2
+    up.begin("recipe.yaml")
     yield up
     up.end()
 
@@ -151,7 +165,8 @@ def test_changes_in_the_ui_outlast_a_restart_and_a_cancelled_run_of_a_retired_re
 
 
 @pytest.mark.extended
-def test_a_terminal_run_is_retried_and_cancelled_from_the_ui_and_outlasts_an_outage(up, clean):
+def test_a_terminal_run_is_retried_and_cancelled_from_the_ui_and_outlasts_an_outage(up_after_a_failed_run, clean):
+    up = up_after_a_failed_run
     earlier = up.status()["prefect"]["flow_run_id"]
     assert [(run["id"], run["state_name"]) for run in up.runs_of("terminal")] == [(earlier, "Failed")]
     (up.folder / "broken").unlink(missing_ok=True)
