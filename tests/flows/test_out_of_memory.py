@@ -14,6 +14,7 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
+from stepwell.workers.cluster.placement import Request
 from stepwell.workers.cluster.roles import ROLES
 from stepwell.workers.cluster.runtime import Host, Unexpected
 from stepwell.workers.rollout.vllm.engine import with_ranks_errors
@@ -69,6 +70,7 @@ def test_one_rank_s_error_is_the_group_s_while_the_others_wait_for_it():
             return Future() if (method, self.rank) == ("receipt", 0) else super().submit(method, *args, **kwargs)
 
     runtime, worker = Runtime([]), SimpleNamespace(receipt=mock.Mock(side_effect=torch.OutOfMemoryError(FULL)))
+    runtime.request = Request((2,), True, {"trainer": 2})
     runtime.spawn = lambda role, rank: runtime.actors.append(Rank(runtime, role, rank)) or runtime.actors[-1]
     with without_ray(runtime), mock.patch.object(Host, "run", return_value=worker):
         with mock.patch("stepwell.workers.cluster.fleet.form_process_group"):
