@@ -66,6 +66,7 @@ def reconcile(run: Run, number: int, will_sample: bool) -> Version:
     for step in range(version.number + 1, number + 1):
         make_up_checkpoint(run, step - 1, number)
         version = _replay(run, step, number)
+    run.fleet.trainer.prepare_checkpoints()
     record_recoveries(run)
     return version
 

@@ -4,10 +4,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from stepwell.dataplane.weights import Version
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.workers.training.process_group import BackgroundRanks
 from stepwell.workers.training.snapshot import Destination, Snapshot, Staging
+from stepwell.workers.transfer.shards import Shards
 
 
 class CheckpointWriter:
@@ -17,8 +20,14 @@ class CheckpointWriter:
         self._ranks = BackgroundRanks()
         self._checkpoints, self._staging = Checkpoints(run_folder, self._ranks), Staging()
         self._thread: threading.Thread | None = None
-        self._step = 0
+        self._step: int | None = None
         self._error: BaseException | None = None
+
+    def prepare(self, shards: Shards, device: torch.device) -> None:
+        """Allocates the host buffer in the background, so that the first checkpoint is as quick as the others."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._staging.reserve, args=(shards, device), daemon=True)
+            self._thread.start()
 
     def start(self, version: Version, take_snapshot: Callable[[Staging], Snapshot]) -> None:
         """Returns once the state is copied."""

@@ -174,6 +174,9 @@ class TrainerWorker(_ModelWorker):
         is_vllm = self.recipe.policy.generation.backend == "vllm"
         self._weight_sender.send(repr(version), self._shards_of(version, with_frozen=is_vllm))
 
+    def prepare_checkpoints(self) -> None:
+        self._checkpoint_writer.prepare(self.backend.shards(), self.backend.device)
+
     def save_checkpoint(self, step: int) -> None:
         """Copies the state to the host, and writes it from there in the background."""
         self._expect(step)

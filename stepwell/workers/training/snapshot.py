@@ -1,5 +1,6 @@
 """A rank's state, copied to the host, so that it can be written while training goes on."""
 
+import mmap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import accumulate
@@ -11,10 +12,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from stepwell.workers.transfer.pinned import host_buffer
+from stepwell.workers.transfer.shards import Shards
 
 K = TypeVar("K")
 
 _ALIGNMENT = 64
+_FOR_BUFFERS = 2**20
+"""Room for what a model stores besides its weights. If that is more, the first copy allocates anew."""
 
 
 class Destination(NamedTuple):
@@ -36,6 +40,15 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def reserve(self, shards: Shards, device: torch.device) -> None:
+        """Gets the pages for those weights and their moments, which takes many times as long as a copy into them."""
+        blocks = [block.values for shard in shards.values() for block in shard.owned]
+        # Each has two moments and a step count, and each of the four is aligned.
+        size = sum(3 * each.nbytes + 4 * _ALIGNMENT for each in blocks) + _FOR_BUFFERS
+        if len(self._buffer) < size:
+            self._buffer = host_buffer(size, device)
+            self._buffer.numpy()[:: mmap.PAGESIZE] = 0
 
     @torch.no_grad()
     def copy(self, tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
