@@ -175,12 +175,14 @@ class Fleet:
         return ROLES[role].fails_as_one and self.sizes[role] > 1
 
     def _starts_late(self, role: RoleName) -> bool:
-        """A group is built once its ranks have met, and colocated models one after the other.
+        """A group is built once its ranks have met, and colocated models one after the other."""
+        follows_trainer = self.setup.colocated and role in ("reference", "generator")
+        return self._is_group(role) or follows_trainer or self._needs_address_first(role)
 
-        So is a generator with several ranks, once its address is known: NCCL picks its interface only once.
-        """
-        is_split = role == "generator" and self.ranks_per_generator > 1
-        return self._is_group(role) or is_split or (self.setup.colocated and role in ("reference", "generator"))
+    def _needs_address_first(self, role: RoleName) -> bool:
+        """vLLM starts NCCL, which picks its network interface only once."""
+        is_vllm = role == "generator" and self.setup.recipe.policy.generation.backend == "vllm"
+        return is_vllm and len(self.request.per_node) > 1
 
     def _spawn(self, role: RoleName, rank: int) -> _Member:
         actor, builder = self._runtime.spawn(role, rank), ROLES[role].builder
@@ -227,7 +229,7 @@ class Fleet:
         group, addresses = self._group(role, "startup"), [member.address for member in members]
         if self._is_group(role) and role != "store":
             form_process_group(group, addresses, self._deadlines.collective)
-        if role == "generator" and self.ranks_per_generator > 1:
+        if self._needs_address_first(role):
             choose_interfaces(group, addresses)
         if self._starts_late(role):
             builder = ROLES[role].builder

@@ -55,6 +55,8 @@ class Host:
             target = self if method in ("load", "run", "start", "ping") else self._worker
             result = getattr(target, method)(*args, **kwargs or {})
         except Exception as error:
+            if method == "call_for_script" and isinstance(error, StepwellError):  # it may go on with a smaller batch
+                return Outcome(None, error, {})
             return Outcome(None, self._for_the_driver(error), {})
         client = getattr(self._worker, "client", None)
         return Outcome(result, None, client.take_traffic() if client else {})

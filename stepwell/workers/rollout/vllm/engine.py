@@ -58,9 +58,10 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
         **(_cpu_arguments(config, policy, compute) if compute.device.type == "cpu" else {}),
         **generation.vllm_kwargs,
     }
+    # The engine's own groups stay on loopback. But NCCL picks its interface once, and a broadcast may span nodes.
+    interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}
     try:
-        # Only for the engine's own process groups: those that this process joins later may span nodes.
-        with temporary_environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}), with_ranks_errors():
+        with temporary_environment(interfaces), with_ranks_errors():
             llm = LLM(str(model_dir), **arguments)
     except (ValueError, VLLMValidationError) as error:
         if "Free memory on device" in str(error):  # the worker that this one replaces may still be leaving

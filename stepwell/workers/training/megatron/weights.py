@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepwell.errors import BadInput
@@ -64,18 +63,6 @@ def load_weights(model_dir: Path, shapes: Shapes, blocks: Blocks) -> None:
                 block.values.copy_(stored[block.slices])
     if missing:
         raise BadInput(f"The model in {model_dir} lacks {len(missing)} of its weights, such as {min(missing)}.")
-
-
-def gather_weight(shape: torch.Size, blocks: list[Block], device: torch.device) -> Tensor:
-    """One whole weight from every rank's blocks. All ranks call this together."""
-    whole = torch.zeros(shape, device=device)
-    for block in blocks:
-        if not block.is_duplicate:
-            whole[block.slices] = block.values
-    if dist.get_world_size() > 1:
-        # A sum of floats would turn -0.0 into 0.0.
-        dist.all_reduce(whole.view(torch.int32))
-    return whole
 
 
 def _source(model: Stage, name: str) -> tuple[Source, Box]:
