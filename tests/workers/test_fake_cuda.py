@@ -102,7 +102,12 @@ def test_a_step_keeps_every_tensor_on_its_device(tmp_path, family, lora):
 
         assert [len(group) for group in generator.generate(REQUESTS, SAMPLING, ())] == [2, 1]
         train(trainer)
-        trainer.snapshot(Staging())
+        staging = Staging()
+        staging.reserve(trainer.shards())
+        reserved = staging._buffer
+        bus.bytes.clear()
+        trainer.snapshot(staging)
+        assert staging._buffer is reserved and bus.bytes == {"to the host": pytest.approx(3 * trained, rel=0.01)}
 
 
 def test_the_fake_gpu_refuses_a_cpu_tensor():

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from stepwell.dataplane.weights import Version
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.workers.training.process_group import BackgroundRanks
@@ -23,10 +21,10 @@ class CheckpointWriter:
         self._step: int | None = None
         self._error: BaseException | None = None
 
-    def prepare(self, shards: Shards, device: torch.device) -> None:
-        """Allocates the host buffer in the background, so that the first checkpoint is as quick as the others."""
+    def prepare(self, shards: Shards) -> None:
+        """Pins the host buffer in the background, so that the first checkpoint is as quick as the others."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._staging.reserve, args=(shards, device), daemon=True)
+            self._thread = threading.Thread(target=self._staging.reserve, args=(shards,), daemon=True)
             self._thread.start()
 
     def start(self, version: Version, take_snapshot: Callable[[Staging], Snapshot]) -> None:

@@ -175,7 +175,7 @@ class TrainerWorker(_ModelWorker):
         self._weight_sender.send(repr(version), self._shards_of(version, with_frozen=is_vllm))
 
     def prepare_checkpoints(self) -> None:
-        self._checkpoint_writer.prepare(self.backend.shards(), self.backend.device)
+        self._checkpoint_writer.prepare(self.backend.shards())
 
     def save_checkpoint(self, step: int) -> None:
         """Copies the state to the host, and writes it from there in the background."""

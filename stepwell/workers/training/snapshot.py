@@ -1,6 +1,5 @@
 """A rank's state, copied to the host, so that it can be written while training goes on."""
 
-import mmap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import accumulate
@@ -36,27 +35,27 @@ Snapshot = Callable[[Destination], None]
 
 
 class Staging:
-    """A rank's host buffer. Each `copy` overwrites the one before."""
+    """A rank's pinned host buffer. Each `copy` overwrites the one before.
+
+    Tensors that are on the CPU need none. Their copies take the memory that the last update freed.
+    """
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def reserve(self, shards: Shards, device: torch.device) -> None:
-        """Gets the pages for those weights and their moments, which takes many times as long as a copy into them."""
-        blocks = [block.values for shard in shards.values() for block in shard.owned]
-        # Each has two moments and a step count, and each of the four is aligned.
-        size = sum(3 * each.nbytes + 4 * _ALIGNMENT for each in blocks) + _FOR_BUFFERS
-        if len(self._buffer) < size:
-            self._buffer = host_buffer(size, device)
-            self._buffer.numpy()[:: mmap.PAGESIZE] = 0
+    def reserve(self, shards: Shards) -> None:
+        """For those weights and their moments. Pinning takes many times as long as a copy."""
+        if blocks := [block.values for shard in shards.values() for block in shard.owned if block.values.is_cuda]:
+            # Each has two moments and a step count, and each of the four is aligned.
+            self._grow(sum(3 * each.nbytes + 4 * _ALIGNMENT for each in blocks) + _FOR_BUFFERS, blocks[0].device)
 
     @torch.no_grad()
     def copy(self, tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
         """Contiguous copies of plain tensors, complete when this returns."""
+        if not (gpu := next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)):
+            return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
         *starts, size = accumulate((-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in tensors.values()), initial=0)
-        gpu = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
-        if len(self._buffer) < size:
-            self._buffer = host_buffer(size, gpu or torch.device("cpu"))
+        self._grow(size, gpu)
         copies = {}
         for (key, tensor), start in zip(tensors.items(), starts, strict=True):
             # A storage for each: `torch.save` writes the whole storage of a view.
@@ -65,6 +64,9 @@ class Staging:
                 raw.view(tensor.dtype).view(tensor.shape) if tensor.numel() else torch.empty_like(tensor, device="cpu")
             )
             copies[key] = copy.copy_(tensor, non_blocking=True)
-        if gpu:
-            torch.cuda.synchronize(gpu)
+        torch.cuda.synchronize(gpu)
         return copies
+
+    def _grow(self, size: int, gpu: torch.device) -> None:
+        if len(self._buffer) < size:
+            self._buffer = host_buffer(size, gpu)

@@ -15,11 +15,8 @@ def test_staged_tensors_are_written_as_the_bytes_that_safetensors_gives():
     assert stream.getvalue() == save({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, metadata)
 
 
-def test_staging_keeps_its_buffer_and_leaves_the_originals_free_to_be_parked():
-    staging, tensor = Staging(), torch.ones(100)
-    first = staging.copy({"a": tensor})["a"]
-    tensor.mul_(2)
-    assert first.sum() == 100
-    assert staging.copy({"a": tensor})["a"].data_ptr() == first.data_ptr()
+def test_a_staged_copy_is_contiguous_and_leaves_the_original_free_to_change_or_be_parked():
+    tensor = torch.arange(6.0).view(2, 3).clone()
+    copy = Staging().copy({"a": tensor.T})["a"]
     tensor.untyped_storage().resize_(0)
-    assert first.sum() == 200
+    assert copy.is_contiguous() and copy.tolist() == [[0, 3], [1, 4], [2, 5]]

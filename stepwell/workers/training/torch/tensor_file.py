@@ -28,8 +28,11 @@ _DTYPES = {
 """In the order of a file. The widest come first, so that each tensor is aligned."""
 
 
-def write_safetensors(stream: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """Writes contiguous CPU tensors, as the bytes that `safetensors.torch.save` gives."""
+def write_safetensors(stream: BinaryIO, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Writes contiguous CPU tensors, as the bytes that `safetensors.torch.save` gives.
+
+    It empties `tensors` as it goes, so that their memory is soon free for the next update.
+    """
     order = list(_DTYPES)
     names = sorted(tensors, key=lambda name: (order.index(tensors[name].dtype), name))
     header: dict[str, object] = {"__metadata__": metadata}
@@ -42,5 +45,5 @@ def write_safetensors(stream: BinaryIO, tensors: Mapping[str, Tensor], metadata:
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        if tensors[name].numel():
-            stream.write(tensors[name].view(-1).view(torch.uint8).numpy().data)
+        if (tensor := tensors.pop(name)).numel():
+            stream.write(tensor.view(-1).view(torch.uint8).numpy().data)
