@@ -4,7 +4,7 @@ import ctypes
 import gc
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def collect_garbage_less_often() -> None:
@@ -12,15 +12,13 @@ def collect_garbage_less_often() -> None:
     gc.set_threshold(100_000, 20, 20)
 
 
-def keep_freed_memory(*, large_blocks: bool) -> None:
+def keep_freed_memory() -> None:
     """Each step frees its tensors and makes them anew. glibc would get all their pages from the kernel again.
 
-    What is free by now is given back. Keeping `large_blocks`, of 32 MiB or more, pays only if a step makes many.
+    What is free by now is given back.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        if large_blocks:
-            libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_MAX, 0)

@@ -22,7 +22,7 @@ def build_trainer(setup: WorkerSetup) -> TrainerWorker:
     worker = _worker_class(with_local_code(setup.recipe, setup.code).policy)(setup)
     worker.finish_starting()
     if not torch.cuda.is_available():
-        keep_freed_memory(large_blocks=True)  # only now, since loading needs memory that training never does
+        keep_freed_memory()  # only now, since loading needs memory that training never does
     return worker
 
 

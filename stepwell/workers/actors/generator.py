@@ -35,7 +35,7 @@ class GeneratorWorker(GpuWorker):
         folder, self._policy = model_folder(setup.inputs.model), setup.recipe.policy
         self.backend = build_generator(folder, self._policy, threads=self.threads, can_sleep=setup.offloads)
         if self._policy.generation.backend == "transformers" and not torch.cuda.is_available():
-            keep_freed_memory(large_blocks=False)
+            keep_freed_memory()
         self._env_spec = EnvironmentSpec(with_local_code(setup.recipe, setup.code).env)
         self._prompter = Prompter(folder, self._policy.tokenizer, self._env_spec.toolbox.schemas, setup.inputs.date)
         self._system_prompts = {each.name: each.system_prompt for each in setup.recipe.data.datasets}
