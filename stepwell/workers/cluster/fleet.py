@@ -16,7 +16,7 @@ from stepwell.workers.actors.base import GpuWorker, Worker, WorkerSetup
 from stepwell.workers.cluster.handles import Call, Pending, WorkerGroup
 from stepwell.workers.cluster.roles import MODEL_ROLES, ROLES, RoleName, log_name
 from stepwell.workers.cluster.runtime import Actor, Outcome, Runtime, Unanswered, Unexpected
-from stepwell.workers.cluster.wiring import choose_interfaces, form_process_group, form_store
+from stepwell.workers.cluster.wiring import form_process_group, form_store
 
 if TYPE_CHECKING:
     from stepwell.workers.actors.generator import GeneratorWorker
@@ -47,6 +47,8 @@ class _Member:
     rank: int
     actor: Actor
     starting: Future[Any]
+    building: Future[Any] | None = None
+    """For a worker that starts late. It goes on if another of its role is lost meanwhile."""
     address: str = LOOPBACK
     info: WorkerInfo | None = None
     """Set once the worker has started."""
@@ -230,13 +232,19 @@ class Fleet:
         if self._is_group(role) and role != "store":
             form_process_group(group, addresses, self._deadlines.collective)
         if self._needs_address_first(role):
-            choose_interfaces(group, addresses)
+            use = "stepwell.workers.training.process_group:use_interface_of"
+            self._wait({member: member.actor.submit("run", use, member.address) for member in members}, "startup")
         if self._starts_late(role):
-            builder = ROLES[role].builder
-            self._wait({m: m.actor.submit("start", builder, self._setup_of(role, m.rank)) for m in members}, "startup")
+            self._wait({member: self._build(member) for member in members}, "startup")
         if role == "store":
             shards = self._runtime.store_shards([member.actor for member in members])
             self._store = form_store(group, addresses, shards, self.setup.recipe.data_plane)
+
+    def _build(self, member: _Member) -> Future[Any]:
+        if not member.building:
+            setup = self._setup_of(member.role, member.rank)
+            member.building = member.actor.submit("start", ROLES[member.role].builder, setup)
+        return member.building
 
     def _wait(self, calls: Calls, deadline: str, *, need_each_other: bool = False) -> list[Any]:
         roles = list(dict.fromkeys(member.role for member in calls))

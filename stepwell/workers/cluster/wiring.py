@@ -22,10 +22,6 @@ def form_process_group(hosts: WorkerGroup[Host], addresses: Sequence[str], timeo
     ).results()
 
 
-def choose_interfaces(hosts: WorkerGroup[Host], addresses: Sequence[str]) -> None:
-    hosts.map(lambda host, address: host.run(f"{_MODULE}:use_interface_of", address), addresses)
-
-
 def form_store(
     stores: WorkerGroup[StoreWorker], addresses: Sequence[str], shards: StoreShards, settings: DataPlaneConfig
 ) -> Store:
