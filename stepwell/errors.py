@@ -46,6 +46,10 @@ class DataLost(Recoverable):
     """A value in the data plane is missing or damaged."""
 
 
+class VersionGone(DataLost):
+    """A replaced generator needs weights that the trainer has left behind. Its loss has already cost an attempt."""
+
+
 class RewardRaised(Recoverable):
     """A reward function raised. The message ends with the user's own traceback."""
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from stepwell.configs.secrets import redact
-from stepwell.errors import Recoverable
+from stepwell.errors import Recoverable, VersionGone
 from stepwell.tasks.callbacks import Callback
 
 
@@ -27,9 +27,10 @@ class Attempts:
 
     def spend(self, error: Recoverable) -> bool:
         """Whether the step may be tried again after `error`."""
-        if self.used >= self._limit:
+        used = self.used + (not isinstance(error, VersionGone))
+        if used > self._limit:
             return False
-        self.used += 1
+        self.used = used
         self.failure = error, time.monotonic()
         cause = redact(error.cause)
         self._callback.warn(f"step {self.step}: {cause}. Trying again (attempt {self.used} of {self._limit}).")

@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 
 from stepwell.dataplane.weights import Version
-from stepwell.errors import DataLost
+from stepwell.errors import DataLost, VersionGone
 from stepwell.tasks.attempts import Attempts
 from stepwell.tasks.callbacks import Callback
 from stepwell.tasks.residency import Residency
@@ -90,4 +90,4 @@ class WeightPublisher:
 
     def _expect_in_trainer(self, version: Version) -> None:
         if self._fleet.trainer.receipt().version != version:  # with a lag, it may have gone on
-            raise DataLost(f"no copy of version {version.number} is left for a generator that was replaced")
+            raise VersionGone(f"no copy of version {version.number} is left for a generator that was replaced")

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import Future
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ from stepwell.configs.resuming import OPERATIONAL
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.workers.actors.base import WorkerSetup
+from stepwell.workers.actors.trainer import TrainerWorker
 from stepwell.workers.cluster.fleet import Fleet
 from stepwell.workers.cluster.placement import Request
 from stepwell.workers.cluster.roles import ROLES
@@ -79,6 +81,16 @@ def test_one_rank_s_error_is_the_group_s_while_the_others_wait_for_it():
         with pytest.raises(RunFailed, match=r"(?s)the trainer of rank 1 ran out of GPU memory.*logs/trainer-1\.log"):
             fleet.trainer.receipt()
     assert [actor.state for actor in runtime.actors] == ["dies", "dies"]
+
+
+def test_a_script_gets_its_own_traceback_and_no_advice_to_resume():
+    host = Host()
+    worker = SimpleNamespace(rank=0, train=mock.Mock(side_effect=torch.OutOfMemoryError(FULL)))
+    worker.call_for_script = partial(TrainerWorker.call_for_script, worker)
+    with mock.patch.object(Host, "run", return_value=worker):
+        host.call("start", (ROLES["trainer"].builder, setup_of()))
+    error = host.call("call_for_script", ("train", (), {})).error
+    assert type(error) is RunFailed and str(error).startswith("train raised on rank 0:") and FULL in str(error)
 
 
 def wrapped(error, cause):

@@ -70,7 +70,9 @@ def test_a_route_that_does_not_work_here_costs_no_attempt_and_is_given_up(projec
 
 
 def test_in_async_mode_a_generator_that_no_copy_is_left_for_has_its_version_rebuilt(project):
-    recipe = project.recipe("grpo.max_num_steps=3", "grpo.async_grpo.enabled=true", BROADCAST)
+    recipe = project.recipe(
+        "grpo.max_num_steps=3", "grpo.async_grpo.enabled=true", BROADCAST, "recovery.max_attempts=2"
+    )
     train(recipe, project.folder / "clean")
     train(recipe, project.run_dir, fault := Fault("generator.generate", 2))
     assert fault.fired and final_state(project.run_dir) == final_state(project.folder / "clean")

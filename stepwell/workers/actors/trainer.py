@@ -108,7 +108,7 @@ class TrainerWorker(_ModelWorker):
         # Replay and checkpoints are checked against the journal's fingerprints, so a run keeps its kind.
         last = Journal(setup.run_folder).commits.last_intact()
         self._fingerprint_kind = (
-            last.fingerprint_kind if last else fastest_kind(self._process_group, self.backend.device)
+            last.fingerprint_kind if last else fastest_kind(self._process_group, self.backend.shards())
         )
 
     def finish_starting(self) -> None:

@@ -23,8 +23,10 @@ _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 """SplitMix64's constants."""
 
 
-def fastest_kind(ranks: Ranks, device: torch.device) -> FingerprintKind:
-    return "xxh3" if ranks.size == 1 and device.type == "cpu" else "sum"
+def fastest_kind(ranks: Ranks, shards: Shards) -> FingerprintKind:
+    """It goes by where the weights lie, which with `policy.cpu_offload` is not where they compute."""
+    on_cpu = all(block.values.is_cpu for shard in shards.values() for block in shard.blocks)
+    return "xxh3" if ranks.size == 1 and on_cpu else "sum"
 
 
 def fingerprint(shards: Shards, kind: FingerprintKind, ranks: Ranks, device: torch.device) -> str:

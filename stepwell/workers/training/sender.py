@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,8 @@ class WeightSender:
         self._links: list[IpcSender | Broadcast] = []
         self._has_ipc = False
         """Whether any rank has a receiver on its own device."""
+        self._kept_arena: Arena | None = None
+        """torch never frees CUDA memory that a lost receiver had a handle of, so that arena serves from then on."""
 
     def share(self, version: str, shards: Shards) -> SharedMemoryRoute:
         """Every version goes into the same segment, since new pages take longer to get than to fill."""
@@ -71,19 +74,30 @@ class WeightSender:
             self._links, self._listener = [*self._links, *self._listener.accept_all()], None
         manifest = Manifest.of(version, shards, self._dtype)
         waiting = deque(manifest.buckets())
-        arena = Arena(arena_bytes(waiting), self._device, is_shared=self._has_ipc)
+        arena = self._kept_arena or Arena(arena_bytes(waiting), self._device, is_shared=self._has_ipc)
         try:
-            self._stream(manifest, waiting, shards, arena)
+            self._ranks.agree(partial(self._begin, manifest, arena))
+            self._stream(waiting, shards, arena)
+        except DataLost:
+            self._kept_arena = arena if self._has_ipc else None
+            self._close()
+            raise
+
+    def _begin(self, manifest: Manifest, arena: Arena) -> None:
+        for link in self._links:
+            link.begin(manifest, arena)
+
+    def _stream(self, waiting: deque[Bucket], shards: Shards, arena: Arena) -> None:
+        try:
+            self._pipeline(waiting, shards, arena)
         except DataLost:
             self._close()
             for bucket in waiting:  # the other ranks go on gathering, and would hang without this one
                 gather_bucket(bucket, shards, arena.memory, everywhere=self._has_ipc)
             raise
 
-    def _stream(self, manifest: Manifest, waiting: deque[Bucket], shards: Shards, arena: Arena) -> None:
+    def _pipeline(self, waiting: deque[Bucket], shards: Shards, arena: Arena) -> None:
         in_flight: deque[_InFlight] = deque()
-        for link in self._links:
-            link.begin(manifest, arena)
         while waiting or in_flight:
             if waiting and not any(waiting[0].overlaps(each.bucket) for each in in_flight):
                 bucket = waiting.popleft()

@@ -56,7 +56,7 @@ class Broadcast:
             synchronize(self._device)
 
     def close(self) -> None:
-        """Frees the ranks that wait for this one."""
+        """With gloo, that frees the ranks that wait for this one. With NCCL, the driver replaces them."""
         if self._group is not None:
             self._group.abort()
         self._group = None

@@ -101,8 +101,10 @@ class _End:
 
 class IpcSender(_End):
     def begin(self, manifest: Manifest, arena: Arena) -> None:
+        """Returns once the receiver has opened the arena."""
         with self._closing_on_error():
             self._put((manifest.model_dump_json().encode(), arena.handle()))
+            self._get()
 
     def send(self, data: Tensor) -> Callable[[], None]:
         synchronize(data.device)
@@ -127,6 +129,7 @@ class IpcReceiver(_End):
         with self._closing_on_error():
             text, handle = self._get()
             manifest, memory = Manifest.read(text, version), _open_arena(handle, self._device)
+            self._put(None)
             for bucket in manifest.buckets():
                 self._get()
                 yield from bucket.views(memory)

@@ -10,6 +10,7 @@ from stepwell.configs.policy import ParallelConfig
 from stepwell.records.ranks import Ranks
 from stepwell.workers.training import fingerprint as module
 from stepwell.workers.training.process_group import DistributedRanks
+from stepwell.workers.transfer.shards import Block, Shard
 from tests.optional import require
 from tests.tiny import save_tiny_model
 from tests.workers.training.megatron.on_ranks import make_megatron
@@ -73,8 +74,9 @@ def test_any_change_of_a_bit_a_place_or_a_name_shows():
 
 
 @pytest.mark.parametrize(
-    ("size", "device", "kind"), [(1, "cpu", "xxh3"), (2, "cpu", "sum"), (1, "cuda", "sum"), (8, "cuda", "sum")]
+    ("size", "device", "kind"), [(1, "cpu", "xxh3"), (2, "cpu", "sum"), (1, "meta", "sum"), (8, "meta", "sum")]
 )
 def test_only_one_rank_on_a_cpu_takes_xxh3(size, device, kind):
+    shards = {"a": Shard(torch.Size([2]), [Block((range(2),), torch.empty(2, device=device), False)])}
     with mock.patch.object(Ranks, "size", size):
-        assert module.fastest_kind(Ranks(), torch.device(device)) == kind
+        assert module.fastest_kind(Ranks(), shards) == kind

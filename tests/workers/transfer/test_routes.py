@@ -148,6 +148,22 @@ def test_a_receiver_that_leaves_hangs_no_rank_and_spoils_no_other_route(tiny, ip
     assert on_four_ranks(with_a_receiver_that_leaves, tiny, "fsdp", ipc, broadcast) == outcomes
 
 
+def with_a_receiver_that_can_t_open_the_arena(trainer, sender, ranks, threads):
+    arenas = []
+    for _ in range(2):
+        receiver = connect(sender, ranks, threads, trainer.device, [0, 1, 2, 3], [])
+        receiving = threads.submit(copies, receiver, "another version" if ranks.rank == 2 else "")
+        with mock.patch("stepwell.workers.training.sender.gather_bucket") as gather, pytest.raises(DataLost):
+            sender.send("", trainer.shards())
+        assert isinstance(receiving.exception(), DataLost) and not gather.called
+        arenas.append(sender._kept_arena)
+    return arenas[0] is arenas[1] is not None
+
+
+def test_a_refusal_at_the_start_stops_all_ranks_before_they_gather_and_costs_one_arena(tiny):
+    assert all(on_four_ranks(with_a_receiver_that_can_t_open_the_arena, tiny, "fsdp"))
+
+
 def test_shared_memory_is_read_only_while_it_holds_the_whole_version_that_is_asked_for(tiny_model):
     trainer = make_trainer(tiny_model)
     sender = WeightSender(DistributedRanks(), trainer.device, torch.float32)

@@ -6,8 +6,9 @@ They return stepwell's errors in a list. Between processes, vLLM keeps only the 
 import multiprocessing
 import os
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.utils.nccl import unpinned_nccl_env
 
 from stepwell.configs.policy import PolicyConfig
-from stepwell.errors import RunFailed, StepwellError
+from stepwell.errors import DataLost, RunFailed, StepwellError
 from stepwell.processes.environment import temporary_environment
 from stepwell.workers.rollout.vllm.weights import Converter
 from stepwell.workers.transfer.parking import release_cached_memory
@@ -49,8 +50,14 @@ class WorkerExtension:
     def receive_buckets(self: Any, version: str) -> list[StepwellError]:
         try:
             with closing(self._receiver.receive(version)) as tensors:
-                for bucket in self._converter.buckets(tensors):
-                    self.load_bucket(bucket)
+                try:
+                    for bucket in self._converter.buckets(tensors):
+                        self.load_bucket(bucket)
+                except Exception:
+                    # vLLM reads its ranks' replies in order, and over NCCL the others would wait for this one.
+                    with suppress(DataLost):
+                        deque(tensors, maxlen=0)
+                    raise
         except StepwellError as error:
             return [error]
         return []
