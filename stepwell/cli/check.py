@@ -72,11 +72,16 @@ def _choose_for_this_machine(staged: "Staged", found: dict[str, Any]) -> "Choice
     """None if the workers will run elsewhere, or on CPUs."""
     from stepwell.flows.defaults import choose_defaults
     from stepwell.workers.cluster.hardware import this_machine
+    from stepwell.workers.cluster.placement import MachineTooSmall
     from stepwell.workers.cluster.ray_cluster import RayCluster
 
     if not RayCluster(staged.recipe.cluster).is_private or not (hardware := this_machine()).gpu_bytes:
         return None
-    return choose_defaults(staged, hardware, _Warnings(found["warnings"]))
+    try:
+        return choose_defaults(staged, hardware, _Warnings(found["warnings"]))
+    except MachineTooSmall as error:  # the recipe may be meant for another machine
+        found["warnings"].append(str(error))
+        return None
 
 
 def _scores(found: dict[str, Any]) -> str:

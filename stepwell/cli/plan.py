@@ -10,7 +10,7 @@ from stepwell.configs.loader import load_recipe, override_recipe
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.workers.cluster.hardware import this_machine
-from stepwell.workers.memory.advice import CHANGE_THE_RESULT
+from stepwell.workers.memory.advice import caveat_of
 from stepwell.workers.memory.phases import GIB, place
 from stepwell.workers.memory.predict import MARGIN, MemoryPlan, predict
 from stepwell.workers.memory.shape import ModelShape
@@ -46,8 +46,8 @@ def plan(args: Namespace) -> None:
     elif memory.advice:
         advised = predict(override_recipe(recipe, memory.advice), shape, gpus, int(gib * GIB))
         print(f"It fits with these overrides, in {_peaks(advised, gib)}:\n  {' '.join(memory.advice)}")
-        if keys := [key for key in CHANGE_THE_RESULT if any(each.startswith(f"{key}=") for each in memory.advice)]:
-            print(f"Changing {' and '.join(keys)} changes what is learnt. More GPU memory would avoid it.")
+        if caveat := caveat_of(memory.advice):
+            print(caveat)
     elif not memory.fits:
         print("No layout or setting that saves memory is enough. Use more or larger GPUs, or a smaller model.")
 

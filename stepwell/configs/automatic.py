@@ -1,6 +1,7 @@
 """The settings whose default is chosen for the hardware."""
 
 from collections.abc import Mapping
+from functools import reduce
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -16,6 +17,14 @@ CHECKPOINTING = "policy.activation_checkpointing"
 
 RELEASED_DEFAULTS: dict[str, Any] = {REPLICAS: 1, BATCH_SIZE: 64, WEIGHT_SYNC: "data_plane", CHECKPOINTING: False}
 """What these settings were in release 0.1.0, which chose nothing."""
+
+
+def released_choices(stored_recipe: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored every setting. Its runs keep these, which the shipped recipes of that time spelt out."""
+    return {
+        key: reduce(lambda section, name: section.get(name, {}), key.split("."), stored_recipe) or default
+        for key, default in RELEASED_DEFAULTS.items()
+    }
 
 
 def left_open(recipe: Section) -> list[str]:

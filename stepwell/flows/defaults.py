@@ -14,8 +14,9 @@ from stepwell.errors import BadInput
 from stepwell.flows.inputs import Staged
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.cluster.hardware import Hardware
-from stepwell.workers.cluster.placement import Request, count_replicas, plan_request
+from stepwell.workers.cluster.placement import Request, check_fits_machine, count_replicas, plan_request
 from stepwell.workers.cluster.roles import RoleName, role_sizes
+from stepwell.workers.memory.advice import caveat_of
 from stepwell.workers.memory.phases import GIB
 from stepwell.workers.memory.predict import MemoryPlan, predict
 from stepwell.workers.memory.shape import ModelShape
@@ -50,6 +51,8 @@ def choose_defaults(
     if recipe.policy.generation.replicas != replicas:
         _refuse_kept_replicas_that_contradict(recipe)
     request, generation = plan_request(role_sizes(recipe, roles), recipe, hardware.node_gpus), recipe.policy.generation
+    if hardware.is_private:
+        check_fits_machine(request, recipe, hardware.node_gpus)
     is_whole_run = trains and "generator" in roles
     is_colocated = is_whole_run and request.is_colocated(recipe)
     if is_whole_run and generation.colocated.offload and not is_colocated:
@@ -59,8 +62,7 @@ def choose_defaults(
     batch_size = None if request.gpus and generation.backend == "vllm" else generation.decode_batch_size
     chosen: dict[str, Any] = {REPLICAS: replicas, BATCH_SIZE: batch_size, CHECKPOINTING: False, OFFLOAD: False}
     memory = None
-    # A run that this machine has too few GPUs for is refused when they are reserved.
-    if request.gpus and trains and (request.fits(hardware.node_gpus) or not hardware.is_private):
+    if request.gpus and trains:
         callback.stage("Predicting GPU memory")
         recipe = with_defaults(recipe, {key: kept[key] for key in open_keys if key in kept})
         shape = staged.model_shape()
@@ -71,6 +73,7 @@ def choose_defaults(
             memory = _predict(recipe, shape, gpus, min(hardware.gpu_bytes))
             if memory and is_whole_run:
                 _refuse_or_warn(memory, recipe, shape, gpus, hardware.gpu_bytes, callback)
+                _warn_of_main_memory(memory, hardware, callback)
         safe = {CHECKPOINTING: bool(shape and shape.has_marked_layers), OFFLOAD: True}
         chosen |= safe | (memory.chosen if memory else {})
     defaults = {key: kept.get(key, chosen[key]) for key in open_keys}
@@ -114,6 +117,8 @@ def _refuse_or_warn(
         return
     problems = ", and ".join(memory.problems)
     advice = f"It should fit with: {' '.join(memory.advice)}" if memory.advice else "It needs more or larger GPUs."
+    if caveat := caveat_of(memory.advice):
+        advice += f"\n{caveat} A run that has begun takes such a change only as a fork."
     on_largest = memory if len(set(gpu_bytes)) == 1 else _predict(recipe, shape, gpus, max(gpu_bytes))
     if on_largest and on_largest.clearly_too_large and recipe.cluster.check_memory:
         raise BadInput(
@@ -121,6 +126,15 @@ def _refuse_or_warn(
             "If the prediction is wrong, set cluster.check_memory=false."
         )
     callback.warn(f"the run may not fit its GPUs: {problems}. See {plan}. {advice}")
+
+
+def _warn_of_main_memory(memory: MemoryPlan, hardware: Hardware, callback: Callback) -> None:
+    if hardware.host_bytes and memory.host_gib * GIB > hardware.host_bytes:
+        callback.warn(
+            f"the run is predicted to need {memory.host_gib:.0f} GiB of main memory, and this machine has "
+            f"{hardware.host_bytes / GIB:.0f}. Most of it holds a checkpoint's copy of the trained weights and what "
+            "offload parks. Use a larger machine, more nodes or policy.lora.enabled=true."
+        )
 
 
 def _summary(request: Request, defaults: Mapping[str, Any], memory: MemoryPlan | None, hardware: Hardware) -> str:

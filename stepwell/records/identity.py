@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from stepwell.configs.automatic import RELEASED_DEFAULTS, with_defaults
+from stepwell.configs.automatic import WEIGHT_SYNC, with_defaults
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.configs.released import stable_settings
 from stepwell.configs.resuming import DECIDE_VALIDATION, MAY_GROW, OPERATIONAL
@@ -62,7 +62,8 @@ def recipe_as_run(start: Start) -> Recipe:
 def kept_defaults(journal: Journal) -> dict[str, Any]:
     """The defaults that the run goes on with. A choice with which it never got as far as any work is made again."""
     start = journal.starts.last_intact()
-    return dict(start.defaults) if start and (journal.has_work() or start.defaults == RELEASED_DEFAULTS) else {}
+    is_released = start and WEIGHT_SYNC in start.defaults  # no later release records that one
+    return dict(start.defaults) if start and (journal.has_work() or is_released) else {}
 
 
 def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field
 
 from stepwell.configs.algorithm import UpdateSettings
-from stepwell.configs.automatic import RELEASED_DEFAULTS
+from stepwell.configs.automatic import released_choices
 from stepwell.dataplane.weights import FingerprintKind
 from stepwell.environments.datasets import DatasetInfo
 from stepwell.environments.sources import Split
@@ -70,7 +70,7 @@ class Start(Record, frozen=True):
     recipe: dict[str, Any]
     inputs: Inputs
     versions: dict[str, str]
-    defaults: dict[str, Any] = RELEASED_DEFAULTS
+    defaults: dict[str, Any] = Field(default_factory=lambda start: released_choices(start.get("recipe", {})))
     """What the settings that `recipe` leaves to the hardware stand for in this run, by dotted key."""
 
 

@@ -32,7 +32,7 @@ def test_it_tries_the_backends_on_a_machine_that_has_little_but_torch(tmp_path):
         "devices",
         "torch trainer, transformers generator",
     ]
-    assert len(states) == 9
+    assert len(states) == 11
 
 
 @pytest.mark.slow

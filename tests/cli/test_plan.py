@@ -9,8 +9,10 @@ import pytest
 
 from stepwell.cli import plan
 from stepwell.cli.main import main
+from stepwell.configs.loader import load_recipe
+from stepwell.errors import BadInput
 from stepwell.workers.cluster.hardware import Hardware
-from stepwell.workers.memory.reader import read_shape
+from stepwell.workers.memory.reader import _check_layout, read_shape
 from tests.hub import NAME, serving
 from tests.workers.memory.models import write_config
 
@@ -54,6 +56,12 @@ def test_it_fetches_only_the_config_needs_no_data_and_imports_no_torch(tmp_path)
 def test_a_layout_that_the_model_can_t_take_is_refused(run):
     error = run("gsm8k-1gpu policy.parallel.tensor=3 --gpus 3 --gpu-memory 80", expect=2)
     assert "policy.parallel.tensor is 3, but the model has 32 attention heads" in error
+
+
+def test_so_is_one_that_vllm_can_t_take(tmp_path):
+    policy = load_recipe("gsm8k-1gpu", ["policy.generation.vllm_cfg.tensor_parallel_size=3"]).policy
+    with pytest.raises(BadInput, match="3 ranks can't share the model's 32 heads"):
+        _check_layout(write_config(tmp_path, "Qwen/Qwen3-8B"), policy)
 
 
 @pytest.mark.usefixtures("quickly")

@@ -17,7 +17,7 @@ from stepwell.errors import BadInput
 from stepwell.flows.defaults import choose_defaults
 from stepwell.flows.inputs import Staged, stage_inputs
 from stepwell.records.identity import last_start, recipe_of
-from stepwell.records.schema import Inputs, ModelInfo
+from stepwell.records.schema import Inputs, ModelInfo, Start
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.checks.preflight import preflight
 from stepwell.workers.cluster.hardware import Hardware, this_machine
@@ -98,6 +98,19 @@ def test_a_misfit_is_only_a_warning_if_the_user_or_a_larger_gpu_casts_doubt_on_i
     assert "may not fit" in warning and choice.recipe.policy.activation_checkpointing
 
 
+def test_advice_that_changes_what_is_learnt_says_so(choose):
+    with pytest.raises(BadInput, match=r"(?s)fit with: .*changes what is learnt.*only as a fork"):
+        choose("8b", gpus(1, 24), *LONG)
+
+
+def test_too_little_main_memory_is_a_warning_and_too_few_gpus_choose_nothing(choose):
+    for gib, count in ((64, 1), (1024, 0)):
+        _, warnings = choose("8b", gpus(8, host_bytes=gib * GIB), "policy.parallel.data=8")
+        assert sum(f"main memory, and this machine has {gib}." in each for each in warnings) == count
+    with pytest.raises(BadInput, match="but this machine is 1 node with 2 GPUs"):
+        choose("tiny", gpus(2), "policy.parallel.data=8")
+
+
 def test_unknown_memory_takes_the_safe_side_and_refuses_nothing(choose):
     choice, warnings = choose("8b", gpus(1, None))
     assert (choice.defaults[CHECKPOINTING], choice.defaults[OFFLOAD], warnings) == (True, True, [])
@@ -131,6 +144,14 @@ def test_kept_defaults_replace_the_choice_and_yield_to_explicit_values(choose):
     assert (choice.defaults[REPLICAS], choice.defaults[OFFLOAD]) == (8, True)
     with pytest.raises(BadInput, match=f"(?s)too few GPUs.*began with. Set {REPLICAS}"):
         choose("tiny", gpus(8), "cluster={num_nodes: 1, gpus_per_node: 2}", kept={REPLICAS: 7})
+
+
+def test_a_released_run_keeps_what_its_shipped_recipe_then_spelt_out():
+    then = f"{REPLICAS}=8", f"{BATCH_SIZE}=128", f"{CHECKPOINTING}=false", "policy.generation.weight_sync=data_plane"
+    inputs = Inputs(model=ModelInfo(name="", revision="", folder=""), data={}, reward_code={})
+    start = Start(recipe=load_recipe("math-8gpu", then).public(), inputs=inputs, versions={})
+    assert start.defaults == RELEASED_DEFAULTS | {REPLICAS: 8, BATCH_SIZE: 128}
+    assert with_defaults(load_recipe("math-8gpu"), start.defaults).public() == start.recipe
 
 
 def test_weight_sync_keeps_a_stored_default_unless_it_is_given():
@@ -174,6 +195,10 @@ def nvidia_smi(tmp_path, monkeypatch):
 def test_gpu_memory_is_that_of_the_visible_gpus(nvidia_smi, monkeypatch):
     nvidia_smi("0, GPU-aa11, 81920\n1, GPU-bb22, 24576")
     assert this_machine().gpu_bytes == [80 * GIB, 24 * GIB]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert not this_machine().gpu_bytes, "CUDA may number them the other way round"
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for visible, gib in (("1", [24]), ("GPU-aa", [80]), ("", []), ("-1", []), ("MIG-aa11", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert this_machine().gpu_bytes == [each * GIB for each in gib]
@@ -193,6 +218,8 @@ def test_check_shows_the_prediction_for_this_machine_s_gpus(project, nvidia_smi,
         "stepwell.workers.checks.reward_trials.try_rewards", lambda *_: {"reward_scores": [], "warnings": []}
     )
     assert "GPUs        1 node with 1 GPU, for 1 trainer and 1 generator, colocated; predicted peak" in checked()
+    assert "but this machine is 1 node with 1 GPU" in (report := checked("policy.parallel.data=2"))
+    assert "predicted peak" not in report
     monkeypatch.setattr(Staged, "model_shape", lambda _: shapes["8b"])
     with pytest.raises(BadInput, match="can't fit"):
         checked()

@@ -1,4 +1,4 @@
-# GSM8K on one GPU of 24 GB or more, which trainer and vLLM share. Never run.
+# GSM8K on one GPU of 24 GB or more, which trainer and vLLM share. Any further GPUs get generators. Never run.
 # For its memory: stepwell plan gsm8k-1gpu --gpus 1 --gpu-memory 24
 defaults: gsm8k
 policy:

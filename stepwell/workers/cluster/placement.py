@@ -12,6 +12,10 @@ from stepwell.errors import BadInput
 from stepwell.workers.cluster.roles import RoleName
 
 
+class MachineTooSmall(BadInput):
+    """The run has no cluster, and asks for more GPUs or nodes than this machine."""
+
+
 @dataclass(frozen=True)
 class Slot:
     node: str
@@ -101,6 +105,19 @@ def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Seque
             f"nodes have {size}. Choose a size that divides both that and the number of trainer ranks."
         )
     return request
+
+
+def describe_request(request: Request, recipe: Recipe) -> str:
+    apart = f" on separate GPUs ({recipe.why_separate_gpus})" if recipe.why_separate_gpus else ""
+    return f"the run asks for {request}{apart * request.gpus}"
+
+
+def check_fits_machine(request: Request, recipe: Recipe, node_gpus: Sequence[int]) -> None:
+    if not request.fits(node_gpus):
+        raise MachineTooSmall(
+            f"{describe_request(request, recipe)}, but this machine is {describe_nodes(node_gpus)}. Ask for less in "
+            "policy.parallel, policy.generation.replicas and cluster, or join a cluster with cluster.address."
+        )
 
 
 def count_replicas(

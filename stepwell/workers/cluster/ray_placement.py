@@ -11,9 +11,16 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from stepwell.configs.recipe import Recipe
-from stepwell.errors import BadInput, RunFailed
+from stepwell.errors import RunFailed
 from stepwell.workers.cluster.hardware import PROBE_TIMEOUT_S, Hardware, this_machine
-from stepwell.workers.cluster.placement import Slot, describe_nodes, plan_request, sort_slots, uses_gpus
+from stepwell.workers.cluster.placement import (
+    Slot,
+    describe_nodes,
+    describe_request,
+    plan_request,
+    sort_slots,
+    uses_gpus,
+)
 from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
 from stepwell.workers.cluster.ray_private import as_future
 from stepwell.workers.cluster.roles import MODEL_ROLES, RoleName
@@ -67,16 +74,9 @@ class RayPlacement:
     def __init__(self, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool) -> None:
         self._deadline_s, self._is_private = recipe.recovery.deadlines.placement, is_private
         self.request = plan_request(sizes, recipe, self._node_gpus())
-        apart = f" on separate GPUs ({recipe.why_separate_gpus})" if recipe.why_separate_gpus else ""
-        self._request_text = f"the run asks for {self.request}{apart * self.request.gpus}"
+        self._request_text = describe_request(self.request, recipe)
         self._groups: dict[str, PlacementGroup] = {}
         self.slots: list[Slot] = []
-        if is_private and not self.request.fits(self._node_gpus()):
-            raise BadInput(
-                f"{self._request_text}, but this machine is {describe_nodes(self._node_gpus())}. "
-                "Ask for less in policy.parallel, policy.generation.replicas and cluster, or join a cluster with "
-                "cluster.address."
-            )
         if is_private and not self.request.gpus:  # nothing to reserve or to order
             self.slots = [Slot(next(iter(live_nodes())), None, i) for i in range(sum(self.request.per_node))]
             return

@@ -70,6 +70,10 @@ class Doctor:
         yield self._try_run("run on Mooncake", 0, store + [one] * bool(self._devices["gpus"]), "mooncake")
         yield self._try_run("run with offload", 1, [*vllm, one, "policy.generation.colocated.offload=true"])
         yield self._try_run("run on two ranks", 2, [*vllm, two, "policy.parallel.data=2"])
+        split = [*vllm, two, "policy.generation.vllm_cfg.tensor_parallel_size=2"] if vllm else [two]
+        yield self._try_run("LoRA run on two GPUs", 2, [*split, "policy.lora.enabled=true"])
+        megatron = ["policy.backend=megatron", "policy.parallel.tensor=2"]
+        yield self._try_run("Megatron run on two ranks", 2, [*split, *megatron], "megatron")
         yield self._try_run("async run over NCCL", 2, [*vllm, two, "grpo.async_grpo.enabled=true", exact])
 
     def _try_devices(self) -> str:

@@ -46,7 +46,8 @@ def listed_gpus() -> list[str]:
         lines = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
-    return ["{}, {}, {} free, driver {}".format(*line.split(", ")) for line in lines]
+    rows = (line.rsplit(", ", 3) for line in lines)
+    return ["{}, {}, {} free, driver {}".format(*row) for row in rows if len(row) == 4]
 
 
 def library_versions() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Looks for a few overrides with which a recipe fits."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -10,8 +10,6 @@ from stepwell.configs.recipe import Recipe
 from stepwell.workers.memory.shape import ModelShape
 
 LORA, LENGTH = "policy.lora.enabled", "policy.max_total_sequence_length"
-CHANGE_THE_RESULT = (LORA, LENGTH)
-"""The other overrides change only the speed, and rounding."""
 
 Changes = dict[str, Any]
 Excess = Callable[[Changes], float]
@@ -28,6 +26,13 @@ def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
             section = section.setdefault(each, {})
         section[name] = value
     return Recipe.model_validate(settings)
+
+
+def caveat_of(advice: Sequence[str]) -> str | None:
+    """Overrides other than these change only the speed, and rounding."""
+    if keys := [key for key in (LORA, LENGTH) if any(each.startswith(f"{key}=") for each in advice)]:
+        return f"Changing {' and '.join(keys)} changes what is learnt. More GPU memory would avoid it."
+    return None
 
 
 def search(recipe: Recipe, shape: ModelShape, gpus: int, aims: list[Excess]) -> Changes:
@@ -75,7 +80,7 @@ def _cheap_remedies(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[li
             {f"{key}.tensor_parallel_size": size}
             | ({REPLICAS: max(1, replicas * span // size)} if replicas and replicas > 1 else {})
             for size in (2, 4, 8)
-            if size > span and shape.heads % size == 0 and max(size, shape.key_heads) % min(size, shape.key_heads) == 0
+            if size > span and shape.heads % size == 0 and (shape.key_heads % size == 0 or size % shape.key_heads == 0)
         ]
     yield [
         {"policy.train_mb_tokens": n} for n in _halvings(policy.micro_batch_tokens, policy.max_total_sequence_length)

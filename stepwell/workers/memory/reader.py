@@ -26,16 +26,17 @@ from stepwell.errors import BadInput
 from stepwell.startup import collect_garbage_less_often
 from stepwell.workers.memory.shape import ModelShape
 from stepwell.workers.models.check import check_model
+from stepwell.workers.models.experts import experts_per_token
 from stepwell.workers.models.files import CONFIG, SAFETENSORS
 from stepwell.workers.models.frozen import is_stored_in_bfloat16
 from stepwell.workers.models.lora import adapter_targets
 from stepwell.workers.models.packed import can_pack
 from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
+from stepwell.workers.rollout.vllm.check import check_sizes
 from stepwell.workers.training.megatron.check import check_megatron
 from stepwell.workers.training.torch.layout import check_layout
 from stepwell.workers.training.torch.tensor_parallel import split_layers
 
-_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _NOT_A_DENSE_MLP = re.compile(r"attn|attention|\.experts\.")
 
 
@@ -50,7 +51,7 @@ def read_shape(model_dir: Path, policy: PolicyConfig) -> ModelShape:
     linear = [each for _, each in modules if isinstance(each, nn.Linear | Conv1D)]
     # transformers stacks a layer's experts in tensors of three dimensions.
     experts = [p for name, p in inside.items() if p.ndim == 3 and "expert" in name]
-    chosen = next(filter(None, (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)), 1) if experts else 0
+    chosen = experts_per_token(config) if experts else 0
     mlp = sum(p.numel() for name, p in inside.items() if p.ndim == 2 and not _NOT_A_DENSE_MLP.search(name))
     mlp += sum(p[0].numel() * chosen for p in experts)
     norms = [name for name, each in modules if "Norm" in type(each).__name__]
@@ -107,7 +108,9 @@ def _widths(linear: Any) -> tuple[int, int]:
 
 
 def _check_layout(folder: Path, policy: PolicyConfig) -> None:
-    """The trainers' own checks, which ask of the weights only that there is a file."""
+    """The backends' own checks, which ask of the weights only that there is a file."""
+    if policy.generation.backend == "vllm":
+        check_sizes(AutoConfig.from_pretrained(folder).get_text_config(), policy)
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(folder / CONFIG, name)
         save_file({}, Path(name, SAFETENSORS))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepwell.workers.models.experts import expert_count, experts_per_token
 from stepwell.workers.training.sample import SampleMeta
 from stepwell.workers.transfer.shards import Shards
 
@@ -46,8 +47,7 @@ class ModelFlops:
 
     def __init__(self, config: Any, weights: Shards, *, is_lora: bool) -> None:
         """`weights` are the frozen ones too. An adapter's share is small, and counts as a frozen weight's."""
-        experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
-        active = getattr(config, "num_experts_per_tok", 1) / experts if experts else 1
+        active = experts_per_token(config) / expert_count(config)
         self._per_weight = 4 if is_lora else 6  # a frozen weight needs no gradient
         self._head = config.vocab_size * config.hidden_size
         self._body = sum(

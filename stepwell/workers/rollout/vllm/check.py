@@ -62,8 +62,7 @@ def check_vllm(model_dir: Path, policy: PolicyConfig, *, on_gpus: bool | None = 
         )
     config = whole.get_text_config()
     check_sampling(policy.generation)
-    _check_heads(config, policy.generation.vllm_cfg.tensor_parallel_size)
-    _check_positions(config, policy.max_total_sequence_length)
+    check_sizes(config, policy)
     if not (torch.cuda.is_available() if on_gpus is None else on_gpus):
         _check_cpu(config)
     if policy.generation.vllm_kwargs:
@@ -77,6 +76,11 @@ def check_sampling(sampling: SamplingConfig) -> None:
             f"vLLM takes a temperature from 0.01 to 2, not {sampling.temperature}. "
             "Change it, or set policy.generation.backend=transformers."
         )
+
+
+def check_sizes(config: Any, policy: PolicyConfig) -> None:
+    _check_heads(config, policy.generation.vllm_cfg.tensor_parallel_size)
+    _check_positions(config, policy.max_total_sequence_length)
 
 
 def _check_heads(config: Any, ranks: int) -> None:
