@@ -100,7 +100,7 @@ def test_a_misfit_is_only_a_warning_if_the_user_or_a_larger_gpu_casts_doubt_on_i
 
 def test_advice_that_changes_what_is_learnt_says_so(choose):
     with pytest.raises(BadInput, match=r"(?s)fit with: .*changes what is learnt.*only as a fork"):
-        choose("8b", gpus(1, 24), *LONG)
+        choose("8b", gpus(1, 20), *LONG)
 
 
 def test_too_little_main_memory_is_a_warning_and_too_few_gpus_choose_nothing(choose):
