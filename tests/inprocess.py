@@ -145,11 +145,12 @@ class Runtime(Callback):
         return self.run.attempts.step if self.run else 0
 
     def placed(self, logs, recipe, sizes, is_private):
+        self.recipe = recipe
         self.request = Request((max(sizes.get("trainer", 1), sizes.get("generator", 1)),), False, sizes)
         return self
 
     def streams_weights(self):
-        generation = self.run.recipe.policy.generation
+        generation = self.recipe.policy.generation
         return generation.colocated.enabled or generation.weight_sync == "collective"
 
     def wait(self, calls, timeout, until):

@@ -9,7 +9,7 @@ from stepwell.configs.automatic import CHECKPOINTING, OFFLOAD
 from stepwell.configs.loader import SHIPPED, load_recipe, override_recipe, shipped_recipes
 from stepwell.errors import BadInput
 from stepwell.workers.actors.extension import check_trainer
-from stepwell.workers.memory.advice import CHANGE_THE_RESULT
+from stepwell.workers.memory.advice import caveat_of
 from stepwell.workers.memory.phases import DRIVER, GIB, PROCESS, VLLM_SHARE
 from stepwell.workers.memory.predict import choose, predict
 from stepwell.workers.memory.reader import read_shape
@@ -174,7 +174,7 @@ def test_advice_fits_is_a_layout_that_the_trainer_takes_and_leaves_the_result_al
 ):
     before = plan(gpus, size, *overrides)
     assert not before.fits and any(each.startswith(key) for each in before.advice)
-    assert not any(each.startswith(CHANGE_THE_RESULT) for each in before.advice)
+    assert not caveat_of(before.advice)
     assert plan(gpus, size, *overrides, *before.advice).fits
     recipe = load_recipe("gsm8k-1gpu", [*overrides, *before.advice])
     if recipe.policy.backend == "torch":
@@ -184,7 +184,7 @@ def test_advice_fits_is_a_layout_that_the_trainer_takes_and_leaves_the_result_al
 def test_advice_changes_the_result_only_as_a_last_resort_and_may_be_empty(plan):
     overrides = DENSE, *TRANSFORMERS, "policy.max_total_sequence_length=262144", "policy.train_mb_tokens=null"
     advice = plan(1, 24, *overrides).advice
-    assert any(each.startswith(CHANGE_THE_RESULT) for each in advice) and plan(1, 24, *overrides, *advice).fits
+    assert caveat_of(advice) and plan(1, 24, *overrides, *advice).fits
     hopeless = plan(1, 24, MOE)
     assert hopeless.clearly_too_large and hopeless.advice == []
 
