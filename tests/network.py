@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -44,6 +45,8 @@ class Host:
 
 class Lan(ExitStack):
     def __enter__(self):
+        self.enter_context(mock.patch.dict(os.environ))
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # a trainer that an earlier test hosted here chose loopback
         self._hub, self._count = Host(self, ["unshare", "-rnm"]), 0
         self._hub.shell("ip link add hub0 type bridge; ip link set hub0 up")
         self.folder = Path(tempfile.mkdtemp(prefix="lan-", dir="/tmp"))  # short, for Ray's sockets
