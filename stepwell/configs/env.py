@@ -1,6 +1,6 @@
-"""The `env` section: how replies are scored."""
+"""The `env` section: what responds to the model, and how replies are scored."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -27,8 +27,41 @@ class RewardConfig(Section):
         return {"function": value} if isinstance(value, str) else value
 
 
+class McpServerConfig(Section):
+    """An MCP server whose tools the model may call."""
+
+    command: tuple[str, ...] = ()
+    """The program and arguments that start the MCP server, which then speaks on its standard input and output."""
+    url: str | None = Field(None, pattern=r"^https?://")
+    """The address of a running MCP server, which speaks streamable HTTP."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """More environment variables for the MCP server's `command`."""
+    headers: dict[str, str] = Field(default_factory=dict)
+    """HTTP headers to send to the MCP server's `url`."""
+    tools: tuple[str, ...] = ()
+    """The names of the MCP server's tools that the model is offered; none means all."""
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("should have either `command` or `url`")
+        self.refuse_changed("env" if self.url else "headers", unless=f"`{'command' if self.url else 'url'}` is set")
+        return self
+
+
+class EndpointConfig(Section):
+    """The HTTP endpoint through which an agent calls the model."""
+
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that the agents' endpoint listens on. With 0.0.0.0, other machines can reach it, without TLS."""
+    port: int = Field(0, ge=0, le=65535)
+    """The port of the agents' endpoint; 0 means any free one."""
+    max_request_mib: float = Field(8, gt=0)
+    """The largest request that the agents' endpoint takes, in MiB."""
+
+
 class EnvConfig(Section):
-    """How replies are scored, and the tools and environment of multi-turn rollouts."""
+    """How replies are scored, and the tools, environment or agent of an episode."""
 
     rewards: tuple[RewardConfig, ...] = ()
     """Reward functions, summed by weight; the first measures accuracy. A mixture's datasets may have their own."""
@@ -42,6 +75,52 @@ class EnvConfig(Section):
     """A multi-turn environment: a class with `reset` and `step`, as `file.py:Class` or `package.module:Class`."""
     tools: tuple[str, ...] = ()
     """Functions that the model may call, as `file.py:function` or `package.module:function`."""
+    mcp_servers: dict[str, McpServerConfig] = Field(default_factory=dict)
+    """MCP servers whose tools the model may call, by name. Each has a `command` or a `url`."""
+    agent: str | None = Field(None, min_length=1)
+    """An agent: a function that calls the model through the endpoint, as `file.py:function` or `module:function`."""
+    agent_command: tuple[str, ...] = ()
+    """An agent as a program and its arguments. It gets `OPENAI_BASE_URL`, `OPENAI_API_KEY`, and the row as input."""
+    endpoint: EndpointConfig = EndpointConfig()
+    """The HTTP endpoint through which an agent calls the model."""
+    max_concurrency: int | None = Field(None, ge=1, le=16384)
+    """The most episodes at once, over all batches; null means 1 with `env.tools`, and otherwise 64."""
+    tool_timeout_s: float | None = Field(None, gt=0)
+    """Seconds after which a tool call is killed, and the model is told so; null means no limit."""
+    episode_timeout_s: float = Field(1800, gt=0)
+    """Seconds after which an episode is killed, and is unscorable. Its waits for the model don't count."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_settings(self) -> Self:
+        if self.agent and self.agent_command:
+            raise ValueError("should have `agent` or `agent_command`, not both")
+        if self.has_agent:
+            self.refuse_changed("tools", "mcp_servers", "environment", unless="there is no agent, which has its own")
+        else:
+            self.refuse_changed("endpoint", unless="`agent` or `agent_command` is set")
+        if not self.has_tools:
+            self.refuse_changed("tool_timeout_s", unless="`tools` or `mcp_servers` is set")
+        if not self.has_episodes:
+            self.refuse_changed("max_concurrency", "episode_timeout_s", unless="tools, an environment or an agent run")
+        return self
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.mcp_servers)
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether anything responds to the model. Otherwise each sample is a single reply."""
+        return self.has_agent or self.has_tools or bool(self.environment)
+
+    @property
+    def concurrency(self) -> int:
+        """Tools may share state, and the first release ran them one by one."""
+        return self.max_concurrency or (1 if self.tools else 64)
 
     @property
     def reward_names(self) -> list[str]:

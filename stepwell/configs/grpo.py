@@ -81,7 +81,9 @@ class AsyncGrpoConfig(Section):
     """Overlapping generation with training."""
 
     enabled: bool = False
-    """Generate the next batch while the current one trains. Each batch is then sampled from weights one step old."""
+    """Generate later batches while the current one trains. Each is then sampled from weights `lag` steps old."""
+    lag: int = Field(1, ge=1)
+    """How many steps old the weights are that each batch is sampled from, and so how many batches run ahead."""
     max_trajectory_age_steps: int = Field(1, ge=1)
     """An upper bound on how many steps old a batch may be. Batches are always exactly one step old."""
 
@@ -116,7 +118,7 @@ class GrpoConfig(AlgorithmConfig):
     batch_multiplier: float = Field(1.0, ge=1)
     """Each draw of dynamic sampling has this many times `num_prompts_per_step` prompts."""
     max_rollout_turns: int = Field(1, ge=1)
-    """The most replies in one conversation with `env.environment` or `env.tools`."""
+    """The most replies in one episode with tools, an environment or an agent. With an agent, the default is 32."""
     async_grpo: AsyncGrpoConfig = AsyncGrpoConfig()
     """Overlapping generation with training."""
 
@@ -142,4 +144,4 @@ class GrpoConfig(AlgorithmConfig):
 
     @property
     def lag(self) -> int:
-        return 1 if self.async_grpo.enabled else 0
+        return self.async_grpo.lag if self.async_grpo.enabled else 0

@@ -22,6 +22,9 @@ from stepwell.configs.policy import PolicyConfig
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
+AGENT_TURNS = 32
+"""The default of `grpo.max_rollout_turns` with an agent."""
+
 
 class Recipe(Section):
     """Every setting of a run."""
@@ -52,6 +55,14 @@ class Recipe(Section):
     """When `stepwell up` starts a new run of the recipe."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Free for your own code. A reward function with an argument named `extra` receives it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_an_agent_several_calls(cls, value: Any) -> Any:
+        env, grpo = (value.get("env"), value.get("grpo", {})) if isinstance(value, dict) else (None, None)
+        if isinstance(env, dict) and isinstance(grpo, dict) and (env.get("agent") or env.get("agent_command")):
+            return value | {"grpo": {"max_rollout_turns": AGENT_TURNS} | grpo}
+        return value
 
     @model_validator(mode="after")
     def _refuse_missing_rewards(self) -> Self:
@@ -123,18 +134,19 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _refuse_half_of_a_feature(self) -> Self:
-        grpo, is_dialogue = self.grpo, bool(self.env.environment or self.env.tools)
+        grpo, env = self.grpo, self.env
         functions = {reward.function for env in self.envs.values() for reward in env.rewards}
         if self.loss_fn.use_kl_in_reward and grpo.adv_estimator.name != "reinforce_plus_plus":
             raise ValueError("loss_fn.use_kl_in_reward needs grpo.adv_estimator.name=reinforce_plus_plus")
         if grpo.stop_at_validation_threshold is not None and not self.data.has_validation:
             raise ValueError("grpo.stop_at_validation_threshold needs data.validation")
-        if grpo.max_rollout_turns > 1 and not is_dialogue:
-            raise ValueError("grpo.max_rollout_turns needs env.environment or env.tools to answer each turn")
-        if self.env.tools and grpo.max_rollout_turns == 1:
-            raise ValueError("env.tools needs grpo.max_rollout_turns above 1, or no result would reach the model")
-        if "environment" in functions and not self.env.environment:
-            raise ValueError("env.rewards has `environment`, which needs env.environment")
+        if grpo.max_rollout_turns > 1 and not env.has_episodes:
+            raise ValueError("grpo.max_rollout_turns needs env.environment, env.tools or env.agent to answer each turn")
+        if env.has_tools and grpo.max_rollout_turns == 1:
+            key = "env.tools" if env.tools else "env.mcp_servers"
+            raise ValueError(f"{key} needs grpo.max_rollout_turns above 1, or no result would reach the model")
+        if "environment" in functions and not (env.environment or env.has_agent):
+            raise ValueError("env.rewards has `environment`, which needs env.environment or env.agent")
         if self.policy.scheduler.min_lr > self.policy.optimizer.lr:
             raise ValueError("policy.scheduler.min_lr is above policy.optimizer.lr")
         return self

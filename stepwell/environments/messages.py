@@ -1,4 +1,9 @@
-"""Chat messages, in the one form that the rest of stepwell handles: each with text as its content."""
+"""Chat messages, in the one form that the rest of stepwell handles: each with text as its `content`.
+
+The form is transformers'. Roles are `system`, `user`, `assistant` and `tool`. An assistant's message may have
+`reasoning_content`, and `tool_calls`, each `{"id", "type": "function", "function": {"name", "arguments"}}` with the
+arguments as a dictionary. A tool's message may have `tool_call_id` and `name`.
+"""
 
 from typing import Any
 

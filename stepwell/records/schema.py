@@ -93,6 +93,8 @@ class ShownSample(BaseModel, frozen=True):
     reward: float | None
     advantage: float | None
     finish_reason: str
+    episode: int | None = None
+    """The number of its episode, whose trace has the whole story."""
 
 
 class Seal(Record, frozen=True):
