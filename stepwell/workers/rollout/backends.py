@@ -7,9 +7,11 @@ from stepwell.workers.rollout.protocol import GeneratorBackend
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
 
 
-def build_generator(folder: Path, policy: PolicyConfig, *, threads: int, can_sleep: bool) -> GeneratorBackend:
+def build_generator(
+    folder: Path, policy: PolicyConfig, *, threads: int, can_sleep: bool, serves_episodes: bool = False
+) -> GeneratorBackend:
     if policy.generation.backend == "vllm":
         from stepwell.workers.rollout.vllm.backend import VllmGenerator
 
-        return VllmGenerator(folder, policy, threads=threads, can_sleep=can_sleep)
+        return VllmGenerator(folder, policy, threads=threads, can_sleep=can_sleep, serves_episodes=serves_episodes)
     return TransformersGenerator(folder, policy, threads=threads)

@@ -32,7 +32,15 @@ class VllmGenerator:
     It can sleep only with `can_sleep`. It starts awake.
     """
 
-    def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int, can_sleep: bool = False) -> None:
+    def __init__(
+        self,
+        model_dir: Path,
+        policy: PolicyConfig,
+        *,
+        threads: int,
+        can_sleep: bool = False,
+        serves_episodes: bool = False,
+    ) -> None:
         check_vllm(model_dir, policy)
         self._ranks = policy.generation.vllm_cfg.tensor_parallel_size
         self._compute = compute = configure(policy, max(1, threads // self._ranks))
