@@ -137,6 +137,10 @@ class GrpoConfig(AlgorithmConfig):
         return self.num_prompts_per_step
 
     @property
+    def prompts_per_draw(self) -> int:
+        return math.ceil(self.num_prompts_per_step * self.batch_multiplier)
+
+    @property
     def max_samples_per_step(self) -> int:
         samples = self.num_prompts_per_step * self.num_generations_per_prompt
         draws = self.dynamic_sampling_max_gen_batches if self.use_dynamic_sampling else 1

@@ -3,7 +3,7 @@
 import math
 
 from stepwell.algorithms.schedules import learning_rate
-from stepwell.algorithms.seeds import mixed_rows, prompt_rows
+from stepwell.algorithms.seeds import derive_seed, mixed_rows, prompt_rows
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.recipe import Recipe
 from stepwell.records.identity import validation_method
@@ -27,13 +27,40 @@ class Plan:
         horizon = last_by_epochs(self.recipe, self.inputs, first, self.journal.cursor_after(first))
         return self.recipe.update_settings(learning_rate(policy.optimizer.lr, policy.scheduler, step, horizon))
 
+    @property
+    def rows_are_known_ahead(self) -> bool:
+        """Whether a step's rows can be named before the batches that precede it are sealed."""
+        return _fixed_stride(self.recipe) is not None
+
+    def rows_used(self, drawn: int) -> int:
+        """How far the cursor moves for a batch that drew `drawn` prompts."""
+        return _fixed_stride(self.recipe) or drawn
+
     def train_rows(self, step: int, positions: range) -> list[int]:
-        """The training rows at `positions`, counted from where the step before left the shuffled data."""
-        seed, train = self.recipe.algorithm.seed, self.inputs.data["train"]
-        cursor = self.journal.cursor_after(step - 1) + positions.start
+        """The training rows at `positions`, counted from where the step before left the shuffled data.
+
+        Above lag 1, only a step's first draw comes from there. Dynamic sampling's further draws come from the step's
+        own stretch of a second order, so no batch depends on how many draws another needed.
+        """
+        seed, grpo, cursor = self.recipe.algorithm.seed, self.recipe.grpo, self._cursor_before(step)
+        if not (grpo.use_dynamic_sampling and self.rows_are_known_ahead):
+            return self._rows(seed, cursor + positions.start, len(positions))
+        size = grpo.prompts_per_draw
+        first = self._rows(seed, cursor + positions.start, len(range(positions.start, min(positions.stop, size))))
+        spare = (step - 1) * size * (grpo.dynamic_sampling_max_gen_batches - 1) + max(0, positions.start - size)
+        return first + self._rows(derive_seed(seed, "further draws"), spare, len(positions) - len(first))
+
+    def _cursor_before(self, step: int) -> int:
+        sealed, stride = step - 1, _fixed_stride(self.recipe) or 0
+        while stride and sealed and sealed not in self.journal.seals:  # a fork holds the seal of its parent's step
+            sealed -= 1
+        return self.journal.cursor_after(sealed) + (step - 1 - sealed) * stride
+
+    def _rows(self, seed: int, cursor: int, count: int) -> list[int]:
+        train = self.inputs.data["train"]
         if weights := [each.weight for each in self.recipe.data.mixture]:
-            return mixed_rows(seed, [part.rows for part in train.parts], weights, cursor, len(positions))
-        return prompt_rows(seed, train.rows, cursor, len(positions))
+            return mixed_rows(seed, [part.rows for part in train.parts], weights, cursor, count)
+        return prompt_rows(seed, train.rows, cursor, count)
 
     def validation_rows(self) -> list[int]:
         """The first `max_val_samples` rows of each dataset."""
@@ -60,4 +87,12 @@ def last_by_epochs(recipe: Recipe, inputs: Inputs, committed: int = 0, prompts_u
     if config.max_num_epochs is None:
         return config.max_num_steps
     left = config.max_num_epochs * inputs.data["train"].rows - prompts_used
-    return min(config.max_num_steps, committed + max(0, math.ceil(left / config.rows_per_step)))
+    stride = _fixed_stride(recipe) or config.rows_per_step
+    return min(config.max_num_steps, committed + max(0, math.ceil(left / stride)))
+
+
+def _fixed_stride(recipe: Recipe) -> int | None:
+    """How far every batch moves the cursor. None where that depends on the batch's rewards."""
+    if not recipe.grpo.use_dynamic_sampling:
+        return recipe.algorithm.rows_per_step
+    return recipe.grpo.prompts_per_draw if recipe.grpo.lag > 1 else None
