@@ -1,5 +1,6 @@
 """Converts between messages, text and token ids. Importing this imports torch, so the driver never does."""
 
+import copy
 import json
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from stepwell.configs.policy import TokenizerConfig
 from stepwell.environments.chat_template import ChatTemplate
 from stepwell.environments.messages import Messages
 from stepwell.environments.tokenizer import has_only_tekken, load_tokenizer
+from stepwell.environments.tool_calls.reply import MALFORMED_NAME, ParsedReply, ToolCall
 from stepwell.errors import BadInput
 
 CHUNK_CHARS = 2**16
@@ -51,7 +53,8 @@ class Prompter:
             raise BadInput(f"policy.tokenizer.chat_template_kwargs: the chat template does not read {unused[0]}.")
         self._knows_tools = bool(re.search(r"\btools\b", template))
         arguments |= {"tools": self._tools} if tools and self._knows_tools else {}
-        self._template = ChatTemplate(self._tokenizer, arguments, today or date.today())
+        self._arguments, self._today = arguments, today or date.today()
+        self._template = ChatTemplate(self._tokenizer, arguments, self._today)
         self.end_ids = _end_ids(model_dir) | ({self._tokenizer.eos_token_id} - {None})
         """Every end-of-sequence token of the model or its tokenizer."""
         special = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
@@ -66,7 +69,37 @@ class Prompter:
         """The start of the assistant's turn that `render` gives: what the template opens, and the prompt's own."""
         return self._template.reply_prefix(self._messages(prompt, system_prompt))
 
-    def continuation(self, answer: Messages, last_id: int, room: int) -> list[int] | None:
+    def with_tools(self, tools: Sequence[dict[str, Any]]) -> "Prompter":
+        other = copy.copy(self)
+        other._tools = list(tools)
+        arguments = self._arguments | ({"tools": list(tools) or None} if self._knows_tools else {})
+        other._template = ChatTemplate(self._tokenizer, arguments, self._today)
+        return other
+
+    def encode_chat(self, messages: Messages) -> tuple[str, list[int]]:
+        text = self.render(messages, None)
+        return text, self.encode([text])[0]
+
+    def check_tool_calls(self) -> None:
+        if any(tool["function"]["name"] not in self.render("?", None) for tool in self._tools):
+            raise BadInput("policy.tokenizer.chat_template: the template leaves the tools out. Give another.")
+
+    def parse(self, ids: list[int], prompt_ids: Sequence[int]) -> ParsedReply:
+        text, calls = self.decode(ids), []
+        pattern = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+        is_bare = text.lstrip().startswith('{"name"')
+        for body in (pattern.findall(text) or [text] * is_bare) if self._tools else []:
+            try:
+                call = json.loads(body)
+                arguments = call.get("arguments", call.get("parameters", {}))
+                arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
+                calls.append(ToolCall(str(call["name"]), arguments))
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                error = 'Error: a call is JSON, such as {"name": "...", "arguments": {...}}.'
+                calls.append(ToolCall(MALFORMED_NAME, {}, error, body))
+        return ParsedReply(("" if is_bare else pattern.sub("", text).strip()) if calls else text, "", calls)
+
+    def continuation(self, reply: dict[str, Any], answer: Messages, last_id: int, room: int) -> list[int] | None:
         """The token ids between a reply that ended with `last_id` and the next reply.
 
         None if it takes `room` tokens or more. No earlier text is tokenised again.
