@@ -1,10 +1,36 @@
 """The `env` section: what responds to the model, and how replies are scored."""
 
-from typing import Any, Literal, Self
+import re
+import shlex
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from stepwell.configs.base import Section
+
+
+def _split_command(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        words = shlex.split(value)
+    except ValueError:
+        raise ValueError("should have a closing quote for each opening one") from None
+    if {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"} & set(words):
+        raise ValueError("should be one program and its arguments, or [sh, -c, TEXT] for a shell")
+    return words
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_split_command)]
+
+
+class Command(NamedTuple):
+    """A program that a recipe starts, and the keys that set it."""
+
+    key: str
+    words: tuple[str, ...]
+    cwd_key: str
+    cwd: str | None
 
 
 class RewardConfig(Section):
@@ -30,8 +56,10 @@ class RewardConfig(Section):
 class McpServerConfig(Section):
     """An MCP server whose tools the model may call."""
 
-    command: tuple[str, ...] = ()
+    command: Words = ()
     """The program and arguments that start the MCP server, which then speaks on its standard input and output."""
+    cwd: str | None = Field(None, min_length=1)
+    """The working folder of the MCP server's `command`; null means the folder of the recipe that names it."""
     url: str | None = Field(None, pattern=r"^https?://")
     """The address of a running MCP server, which speaks streamable HTTP."""
     env: dict[str, str] = Field(default_factory=dict)
@@ -45,7 +73,10 @@ class McpServerConfig(Section):
     def _refuse_contradictions(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("should have either `command` or `url`")
-        self.refuse_changed("env" if self.url else "headers", unless=f"`{'command' if self.url else 'url'}` is set")
+        if self.url:
+            self.refuse_changed("env", "cwd", unless="`command` is set")
+        else:
+            self.refuse_changed("headers", unless="`url` is set")
         return self
 
 
@@ -79,8 +110,10 @@ class EnvConfig(Section):
     """MCP servers whose tools the model may call, by name. Each has a `command` or a `url`."""
     agent: str | None = Field(None, min_length=1)
     """An agent: a function that calls the model through the endpoint, as `file.py:function` or `module:function`."""
-    agent_command: tuple[str, ...] = ()
+    agent_command: Words = ()
     """An agent as a program and its arguments. It gets `OPENAI_BASE_URL`, `OPENAI_API_KEY`, and the row as input."""
+    agent_cwd: str | None = Field(None, min_length=1)
+    """The working folder of `env.agent_command`; null means the folder of the recipe that names the command."""
     endpoint: EndpointConfig = EndpointConfig()
     """The HTTP endpoint through which an agent calls the model."""
     max_concurrency: int | None = Field(None, ge=1, le=16384)
@@ -94,6 +127,10 @@ class EnvConfig(Section):
     def _refuse_unused_settings(self) -> Self:
         if self.agent and self.agent_command:
             raise ValueError("should have `agent` or `agent_command`, not both")
+        if not self.agent_command:
+            self.refuse_changed("agent_cwd", unless="`agent_command` is set")
+        if bad := [name for name in self.mcp_servers if not re.fullmatch(r"[\w-]+", name)]:
+            raise ValueError(f"`mcp_servers` should have names of letters, digits, _ and -, not {bad[0]!r:.100}")
         if self.has_agent:
             self.refuse_changed("tools", "mcp_servers", "environment", unless="there is no agent, which has its own")
         else:
@@ -116,6 +153,14 @@ class EnvConfig(Section):
     def has_episodes(self) -> bool:
         """Whether anything responds to the model. Otherwise each sample is a single reply."""
         return self.has_agent or self.has_tools or bool(self.environment)
+
+    @property
+    def commands(self) -> list[Command]:
+        found = [Command("env.agent_command", self.agent_command, "env.agent_cwd", self.agent_cwd)]
+        for name, server in self.mcp_servers.items():
+            key = f"env.mcp_servers.{name}"
+            found.append(Command(f"{key}.command", server.command, f"{key}.cwd", server.cwd))
+        return [command for command in found if command.words]
 
     @property
     def concurrency(self) -> int:

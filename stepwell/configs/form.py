@@ -22,6 +22,7 @@ FORM_KEYS = (
 
 Schema = dict[str, Any]
 
+_ALSO_AS_TEXT = ("RewardConfig", "agent_command", "command")
 _DIGITS = r"\d+(_\d+)*"
 _NUMBER = rf"({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?\d+)?"
 _WHOLE_NUMBER = rf"{_DIGITS}(\.0*)?([eE]\+?\d+)?|\d\.\d+[eE]\+?\d+"
@@ -116,7 +117,7 @@ def _validation_rules(node: Schema, definitions: Schema, *, in_list: bool) -> Sc
         rules["properties"] = {name: _validation_rules(each, definitions, in_list=in_list) for name, each in members}
     if kind := rules.get("type"):
         is_number = kind in ("integer", "number")
-        rules["type"] = [kind, "string"] if is_number or node.get("title") == "RewardConfig" else [kind]
+        rules["type"] = [kind, "string"] if is_number or node.get("title") in _ALSO_AS_TEXT else [kind]
         rules |= _number_as_text(node) if is_number else {}
     return rules
 

@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Callable
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from stepwell.configs.env import Command
 from stepwell.configs.recipe import Recipe
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt", ".xlsx", ".xls"}
@@ -25,6 +28,9 @@ def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: P
     anchor(settings["policy"], "policy", "worker_extension_cls", _anchor_class)
     anchor(env, "env", "environment", _anchor_function)
     env["tools"] = [_anchor_function(tool, folder_of(f"env.tools.{i}")) for i, tool in enumerate(env["tools"])]
+    anchor(env, "env", "agent", _anchor_function)
+    for command in recipe.env.commands:
+        replace_command(settings, _anchor_command(command, folder_of))
     mixture = {f"data.mixture.{i}": dataset for i, dataset in enumerate(data["mixture"])}
     for prefix, section in ({"data": data} | mixture).items():
         anchor(section, prefix, "train", _anchor_source)
@@ -33,6 +39,29 @@ def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: P
         for i, reward in enumerate(section["rewards"]):
             anchor(reward, f"{prefix}.rewards.{i}", "function", _anchor_function)
     return Recipe.model_validate(settings)
+
+
+def replace_command(settings: dict[str, Any], command: Command) -> None:
+    """Writes the command's words and working folder into a recipe's nested settings."""
+    for key, value in ((command.key, list(command.words)), (command.cwd_key, command.cwd)):
+        *sections, name = key.split(".")
+        reduce(getitem, sections, settings)[name] = value
+
+
+def _anchor_command(command: Command, folder_of: Callable[[str], Path]) -> Command:
+    """Only words that look like paths change. A bare one may be a subcommand, and as a path it starts at `cwd`."""
+    home = folder_of(f"{command.key}.*")  # of whoever set the whole list, not of an override of one word
+    cwd = _absolute(command.cwd, folder_of(command.cwd_key)) if command.cwd else home
+    words = list(command.words)
+    for i, word in enumerate(command.words):
+        is_program = i == 0 and "/" in word
+        folders = [cwd, folder_of(f"{command.key}.{i}")] if is_program or word.endswith(".py") else [cwd]
+        if is_program or (i and words[i - 1] != "-m" and not word.startswith("-") and {"/", "."} & set(word)):
+            paths = [_absolute(word, folder) for folder in folders]
+            found = next(filter(os.path.exists, paths), paths[0] if is_program else None)
+            if found and not word.startswith("/"):
+                words[i] = f"{found}/" if word.endswith("/") else str(found)
+    return command._replace(words=tuple(words), cwd=str(cwd))
 
 
 def _anchor_if_local(value: str, folder: Path) -> str:

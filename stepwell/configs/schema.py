@@ -40,16 +40,21 @@ def defaults(model: type[Section] = Recipe) -> dict[str, Any]:
 
 
 def _without_indices(path: Sequence[str]) -> str:
-    return ".".join(part for part in path if not part.isdecimal())
+    """A server's name is an index too."""
+    parts = [*path[:2], *path[3:]] if tuple(path[:2]) == ("env", "mcp_servers") else path
+    return ".".join(part for part in parts if not part.isdecimal())
 
 
 def takes_text(path: Sequence[str]) -> bool:
-    return _without_indices(path) in _text_keys()
+    """Whether the setting is text, or an entry of a list or map of texts, where `8080` and `yes` stay as typed."""
+    return _without_indices(path) in _keys_of(str, str | None) or (
+        _without_indices(path[:-1]) in _keys_of(tuple[str, ...], dict[str, str])
+    )
 
 
 @cache
-def _text_keys() -> frozenset[str]:
-    return frozenset(key for key, field in fields() if field.annotation in (str, str | None))
+def _keys_of(*kinds: object) -> frozenset[str]:
+    return frozenset(key for key, field in fields() if field.annotation in kinds)
 
 
 def nearest_key(path: Sequence[str]) -> str | None:
@@ -61,7 +66,9 @@ def nearest_key(path: Sequence[str]) -> str | None:
     name = _OTHER_NAMES.get(name, name.lower())
     for pool, cutoff in ((siblings, 0.75), (anywhere, 0.8), (siblings, 0.5)):
         if close := difflib.get_close_matches(name, pool, n=1, cutoff=cutoff):
-            return pool[close[0]]
+            found, servers = pool[close[0]], "env.mcp_servers."
+            is_in_server = len(path) > 3 and ".".join(path).startswith(servers)
+            return found.replace(servers, f"{servers}{path[2] if is_in_server else 'NAME'}.")
     return None
 
 

@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import json
+import os
 import platform
+import re
 from datetime import date
 from pathlib import PurePath
 from typing import Any
@@ -92,6 +94,12 @@ def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
     identity["env.rewards"] = _named(settings["env.rewards"])
     identity["env.tools"] = [PurePath(tool).name for tool in recipe.env.tools]
     identity["env.environment"] = recipe.env.environment and PurePath(recipe.env.environment).name
+    # Only where they are set, or the digests of runs from before these keys would change.
+    if recipe.env.agent:
+        identity["env.agent"] = PurePath(recipe.env.agent).name
+    for command in recipe.env.commands:
+        identity[command.key] = [_word_by_name(word, command.cwd) for word in settings[command.key]]
+        identity.pop(command.cwd_key, None)
     identity["data.mixture"] = [
         each | {"train": None, "validation": None, "rewards": _named(each["rewards"])}
         for each in settings["data.mixture"]
@@ -102,6 +110,14 @@ def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
     for split, data in inputs.data.items():
         identity[f"data.{split}"] = f"{data.rows} rows with digest {data.digest}"
     return identity
+
+
+def _word_by_name(word: str, cwd: str | None) -> str:
+    """The same whether or not the word was made absolute, which an output's is only once the file exists."""
+    if not re.fullmatch(r"/.*|[\w.~][\w.~/-]*", word):
+        return word
+    path = PurePath(os.path.normpath(PurePath(cwd or "", word)))
+    return str(path.relative_to(cwd)) if cwd and path.is_relative_to(cwd) else path.name
 
 
 def _named(rewards: list[dict[str, Any]]) -> list[str]:

@@ -63,3 +63,18 @@ def test_a_number_is_accepted_as_people_type_it(key, typed, meant):
 def test_a_wrong_value_is_refused_in_words(parameters, error):
     with pytest.raises(ValidationError, match=error):
         validate(parameters, SCHEMA, raise_on_error=True)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"agent_command": "python agent.py"},
+        {"mcp_servers": {"a": {"command": ["x", "1"], "env": {"A": "1"}}, "b": {"url": "http://127.0.0.1/mcp"}}},
+    ],
+)
+def test_commands_and_servers_are_accepted_as_typed_and_as_shown(env):
+    typed = {"env": env, "grpo": {"max_rollout_turns": 2}}
+    recipe = recipe_from(merge(RECIPE.public(), typed))
+    for settings in (typed, form.as_shown(recipe.public())):
+        validate({"config": settings}, SCHEMA, raise_on_error=True)
+    assert recipe_from(form.as_shown(recipe.public())) == recipe

@@ -37,7 +37,7 @@ def test_every_field_has_a_description_and_every_section_is_frozen():
 
 @pytest.mark.parametrize("section", [key for key, field in schema.fields() if schema.section_of(field)])
 def test_an_unknown_key_is_an_error_at_any_depth(section):
-    path = section.replace("rewards", "rewards.0").replace("mixture", "mixture.0")
+    path = section.replace("rewards", "rewards.0").replace("mixture", "mixture.0").replace("servers", "servers.a")
     with pytest.raises(BadInput, match=f"unknown key {path}.zzz"):
         load_recipe("quickstart", ["data.mixture=[{name: a, train: ages, rewards: [math]}]", f"{path}.zzz=1"])
 

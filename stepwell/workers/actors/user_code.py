@@ -1,16 +1,25 @@
 """Finds the source files that a recipe names, and takes them to nodes that don't share the user's folder."""
 
+import ast
 import atexit
+import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from stepwell.configs.env import EnvConfig
+from stepwell.configs.paths import replace_command
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
 
 MAX_BYTES = 32 * 2**20
+_MAX_ENTRIES = 5000
+_SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".sh")
 
 
 def locate_extension(spec: str) -> tuple[str, str, str | None]:
@@ -57,7 +66,8 @@ def _files_around(specs: list[str]) -> dict[str, bytes]:
 
 def with_local_code(recipe: Recipe, code: Mapping[str, bytes]) -> Recipe:
     """The recipe itself if this node has its files. Otherwise one that names a copy of them."""
-    if all(Path(file).is_file() for file in code):
+    commands = recipe.env.commands
+    if all(Path(file).is_file() for file in code) and all(Path(each.cwd or ".").is_dir() for each in commands):
         return recipe
     root = tempfile.mkdtemp(prefix="stepwell-code-")
     atexit.register(shutil.rmtree, root, ignore_errors=True)
@@ -71,9 +81,85 @@ def with_local_code(recipe: Recipe, code: Mapping[str, bytes]) -> Recipe:
             return {key: move(item) for key, item in value.items()}
         return list(map(move, value)) if isinstance(value, list) else moved.get(value, value)
 
-    return Recipe.model_validate(move(recipe.model_dump(mode="json")))
+    settings = move(recipe.model_dump(mode="json"))
+    for command in commands:
+        words = tuple(root + word if word in code or word == command.cwd else word for word in command.words)
+        if cwd := command.cwd and root + command.cwd:
+            Path(cwd).mkdir(parents=True, exist_ok=True)
+        replace_command(settings, command._replace(words=words, cwd=cwd))
+    return Recipe.model_validate(settings)
 
 
 def named_code(recipe: Recipe) -> list[str]:
     rewards = [reward.function for env in recipe.envs.values() for reward in env.rewards]
-    return [*rewards, *recipe.env.tools, *filter(None, [recipe.env.environment, recipe.policy.worker_extension_cls])]
+    return [*rewards, *_episode_code(recipe.env), *filter(None, [recipe.policy.worker_extension_cls])]
+
+
+def _episode_code(env: EnvConfig) -> list[str]:
+    """A command's script is `file.py:__main__`. Its local `-m` module is that too, and `FOLDER:package.module`."""
+    specs = [*env.tools, *filter(None, [env.environment, env.agent])]
+    for command in env.commands:
+        for before, word in pairwise(["", *command.words]):
+            if word.startswith("/") and word.endswith(".py"):
+                specs.append(f"{word}:__main__")
+            elif before == "-m" and command.cwd and all(part.isidentifier() for part in word.split(".")):
+                module = Path(command.cwd, *word.split("."))
+                for file in filter(os.path.isfile, (f"{module}.py", module / "__main__.py")):
+                    specs += [f"{file}:__main__", f"{command.cwd}:{word}"]
+    return specs
+
+
+def code_digest(recipe: Recipe) -> str:
+    """A digest of the tools, environment, agent and servers, and of the files beside them that they import.
+
+    Imports are followed, rather than the folder taken whole, since an agent may well write Python files there.
+    """
+    scripts = [word for each in recipe.env.commands for word in each.words if word.endswith(_SCRIPTS)]
+    digests: set[tuple[str, str]] = set()
+    for spec in [*_episode_code(recipe.env), *(f"{script}:" for script in scripts)]:
+        place, _, name = spec.rpartition(":")
+        if place.startswith("/"):
+            is_folder = os.path.isdir(place)  # noqa: PTH112
+            folder = Path(place) if is_folder else Path(place).parent
+            files = _module_files(folder, name.partition(".")[0]) if is_folder else [Path(place)]
+            digests.update(_digests_with_imports(folder, files))
+    return xxhash.xxh3_64_hexdigest(repr(sorted(digests)).encode())
+
+
+def _digests_with_imports(folder: Path, files: list[Path]) -> Iterator[tuple[str, str]]:
+    names, room = set[str](), MAX_BYTES
+    for file in islice(files, _MAX_ENTRIES):  # the list grows as it is read
+        try:
+            with file.open("rb") as stream:
+                source = stream.read(room)
+        except OSError:
+            continue
+        room -= len(source)
+        yield str(file.relative_to(folder)), xxhash.xxh3_64_hexdigest(source)
+        imported = _imported_names(source)
+        if b"import_module" in source or b"__import__" in source:
+            imported |= {each.stem for each in folder.glob("*.py")}
+            imported |= {each.parent.name for each in folder.glob("*/__init__.py")}
+        for name in sorted(imported - names):
+            files += _module_files(folder, name)
+        names |= imported
+
+
+def _imported_names(source: bytes) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+        names += [node.module] if node.module else [alias.name for alias in node.names]
+    return {name.partition(".")[0] for name in names}
+
+
+def _module_files(folder: Path, name: str) -> list[Path]:
+    """A package is taken whole. A folder of data may have a library's name, so the walk is bounded."""
+    files = [folder / f"{name}.py"] if (folder / f"{name}.py").is_file() else []
+    for parent, subfolders, entries in islice(os.walk(folder / name), _MAX_ENTRIES):
+        subfolders[:] = sorted(each for each in subfolders if each.isidentifier() and each != "__pycache__")
+        files += [Path(parent, entry) for entry in sorted(entries) if entry.endswith(".py")]
+    return files
