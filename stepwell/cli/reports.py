@@ -3,11 +3,14 @@
 import json
 import sys
 from argparse import Namespace
-from itertools import groupby
 
-from stepwell.cli.text import one_line, printable, table
+from stepwell.cli.rollouts import overview, transcript
+from stepwell.cli.text import printable, table
+from stepwell.errors import BadInput
 from stepwell.records import views
+from stepwell.records.episode_traces import episodes_folder
 from stepwell.records.journal import Journal
+from stepwell.records.rollouts import episodes
 
 
 def status(args: Namespace) -> None:
@@ -43,18 +46,22 @@ def metrics(args: Namespace) -> None:
 
 
 def rollouts(args: Namespace) -> None:
-    samples = views.rollouts(Journal.existing(args.dir), args.step)
-    if args.json:
-        for sample in samples:
-            print(json.dumps(sample))
+    journal, wanted = Journal.existing(args.dir), getattr(args, "episode", None)
+    if args.json and wanted is None:
+        lines = map(json.dumps, views.rollouts(journal, args.step))
+        sys.stdout.writelines(f"{line}\n" for line in lines)
         return
-    for group, members in groupby(samples, lambda sample: sample["group"]):
-        replies = list(members)
-        print(f"Group {group}: {one_line(replies[0]['prompt'], 1000)}")
-        if replies[0]["answer"] is not None:
-            print(f"Answer: {one_line(str(replies[0]['answer']), 1000)}")
-        columns = ["reward", "advantage", "finish_reason", "completion"]
-        print(table(columns, [[reply[name] for name in columns] for reply in replies]), end="\n\n")
+    found = episodes(journal, args.step)
+    if wanted is not None and not (found := [episode for episode in found if episode.number == wanted]):
+        listing = f"stepwell rollouts {journal.quoted} --step {args.step}"
+        raise BadInput(f"--episode: step {args.step} has no episode {wanted}. `{listing}` lists those that it has.")
+    text = overview(found) if wanted is None else map(json.dumps, found[0].rows) if args.json else transcript(found[0])
+    sys.stdout.writelines(f"{line}\n" for line in text)
+    if any(episode.ending and not episode.trace for episode in found):
+        folder = episodes_folder(journal.folder, "train", args.step)
+        print(
+            printable(f"warning: traces in {folder} are missing or damaged, so details are left out."), file=sys.stderr
+        )
 
 
 def _warn_of_damage(journal: Journal) -> None:

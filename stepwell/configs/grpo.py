@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from stepwell.configs.algorithm import AlgorithmConfig
 from stepwell.configs.base import Section
@@ -84,8 +84,26 @@ class AsyncGrpoConfig(Section):
     """Generate later batches while the current one trains. Each is then sampled from weights `lag` steps old."""
     lag: int = Field(1, ge=1)
     """How many steps old the weights are that each batch is sampled from, and so how many batches run ahead."""
-    max_trajectory_age_steps: int = Field(1, ge=1)
-    """An upper bound on how many steps old a batch may be. Batches are always exactly one step old."""
+    max_trajectory_age_steps: int | None = Field(1, ge=1, validate_default=True)
+    """An upper bound on `lag`, if you set it. Left at its default, or null, it allows any lag."""
+
+    @field_validator("max_trajectory_age_steps")
+    @classmethod
+    def _lift_the_default_bound(cls, value: int | None, info: ValidationInfo) -> int | None:
+        """Stored recipes and the run form spell out the default, so here a 1 can't count as set by hand."""
+        return None if value == 1 and info.data.get("lag", 1) > 1 else value
+
+    @model_validator(mode="after")
+    def _check_lag(self) -> Self:
+        if not self.enabled:
+            self.refuse_changed("lag", unless="`enabled` is true")
+        if (bound := self.max_trajectory_age_steps) and bound < self.lag:
+            raise ValueError(lag_above_bound(self.lag, bound))
+        return self
+
+
+def lag_above_bound(lag: int, bound: int) -> str:
+    return f"`lag` is {lag}, but `max_trajectory_age_steps` allows only {bound}. Raise that, or set it to null"
 
 
 class GrpoConfig(AlgorithmConfig):

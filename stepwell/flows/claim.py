@@ -89,11 +89,11 @@ class Claim:
     def _create(self) -> None:
         """Starts an empty journal. `claim_folder` has made sure that what it deletes is from an abandoned start."""
         journal, inputs = self.journal, self.staged.inputs
-        for name in ("batches", "checkpoints", journal.starting_model.name, "journal"):
+        for name in ("batches", "episodes", "checkpoints", journal.starting_model.name, "journal"):
             files.remove(journal.folder / name)
         journal.write_header(Header(run_id=uuid.uuid4().hex, parent=self.fork.parent(inputs) if self.fork else None))
         if self.fork:
-            self.fork.copy_to(journal, inputs)
+            self.fork.copy_to(journal, inputs, self.staged.recipe.algorithm.lag)
 
 
 @contextmanager
@@ -133,7 +133,7 @@ def claim_folder(
         claim = Claim(staged, journal, fork)
         if journal.starts.numbers():
             if not claim.is_complete() or damaged_export(journal):
-                check_resumable(journal)
+                check_resumable(journal, recipe.algorithm.lag)
             set_aside_damaged_export(journal, callback.warn)
         yield claim
 

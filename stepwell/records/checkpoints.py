@@ -10,6 +10,7 @@ from stepwell.dataplane.weights import Version
 from stepwell.errors import RunFailed
 from stepwell.records import files
 from stepwell.records.batches import Batches
+from stepwell.records.episode_traces import remove_episodes_through
 from stepwell.records.journal import Journal, encode_record, read_record
 from stepwell.records.ranks import Ranks
 from stepwell.records.schema import Record
@@ -119,12 +120,20 @@ def steps_to_keep(steps: list[int], journal: Journal, settings: CheckpointingCon
     return {*sorted(steps, key=rank, reverse=True)[: settings.keep_top_k], *steps[-2:]}
 
 
-def prune(journal: Journal, settings: CheckpointingConfig) -> None:
-    """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those."""
-    checkpoints = Checkpoints(journal.folder)
-    steps = checkpoints.steps()
-    for step in set(steps) - steps_to_keep(steps, journal, settings):
+def prune(journal: Journal, settings: CheckpointingConfig, lag: int = 0) -> None:
+    """Keeps the best checkpoints, the two newest, and the batches that lead on from the older of those.
+
+    The next batch is sampled from a version `lag` steps old, so the way to that version is kept too.
+    """
+    checkpoints, batches = Checkpoints(journal.folder), Batches(journal.folder)
+    steps, committed = checkpoints.steps(), journal.commits.last_number()
+    base = max((step for step in steps if step <= committed - lag), default=0)
+    later = [step for step in steps if step > base]
+    # The first of the later ones is the next base. A fork may have inherited others without their batches.
+    needed = {base, *later[:1], *(s for s in later if not ((seal := journal.seals.intact(s)) and batches.has(seal)))}
+    for step in set(steps) - steps_to_keep(steps, journal, settings) - needed:
         files.remove(checkpoints.folder(step))
     if settings.keep_last_batches is not None and len(steps) >= 2:
-        unwanted = journal.commits.last_number() - settings.keep_last_batches
-        Batches(journal.folder).remove_through(min(unwanted, steps[-2]))
+        unwanted = min(committed - settings.keep_last_batches, steps[-2], base)
+        batches.remove_through(unwanted)
+        remove_episodes_through(journal.folder, unwanted)

@@ -1,6 +1,8 @@
 """What happened in each episode, for people to read. It holds timings, so no batch or result depends on it."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -52,5 +54,47 @@ def episodes_folder(run_folder: Path, split: Split, step: int) -> Path:
 
 def write_traces(folder: Path, first_group: int, traces: Iterable[EpisodeTrace]) -> None:
     """A file for each draw of prompts. `folder` is an `episodes_folder`."""
-    lines = "".join(trace.model_dump_json() + "\n" for trace in traces)
-    files.replace(folder / f"traces-{first_group:06d}.jsonl", lines.encode())
+    # Not pydantic's JSON, which refuses the lone surrogates that a tool's text may hold.
+    lines = "".join(json.dumps(trace.model_dump(), ensure_ascii=False) + "\n" for trace in traces)
+    files.replace(folder / f"traces-{first_group:06d}.jsonl", lines.encode(errors="replace"))
+
+
+def trace_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("traces-*.jsonl"))
+
+
+def read_traces(folder: Path, only: Container[int | None] | None = None) -> dict[int, EpisodeTrace]:
+    """The traces in an `episodes_folder`, by episode. What is missing or damaged is left out."""
+    traces = {}
+    for line in _lines(folder):
+        with suppress(ValueError, LookupError, TypeError):
+            fields = json.loads(line, parse_constant=str)  # NaN becomes text, so that any report is valid JSON
+            if only is None or fields["episode"] in only:
+                trace = EpisodeTrace.model_validate(fields)
+                traces[trace.episode] = trace
+    return traces
+
+
+def copy_traces(run_folder: Path, target: Path, split: Split, steps: Iterable[int]) -> None:
+    for step in steps:
+        if found := trace_files(episodes_folder(run_folder, split, step)):
+            with files.new_folder(episodes_folder(target, split, step)) as folder:
+                for file in found:
+                    files.link_or_copy(file, folder / file.name)
+
+
+def has_saved_episodes(run_folder: Path) -> bool:
+    """Whether there are finished episodes that no batch or validation holds yet."""
+    return any(run_folder.glob("episodes/*/saved-*"))
+
+
+def remove_episodes_through(run_folder: Path, step: int) -> None:
+    for folder in list(run_folder.glob("episodes/[!.]*/")):
+        if (number := folder.name.rpartition("-")[2]).isdecimal() and int(number) <= step:
+            files.remove(folder)
+
+
+def _lines(folder: Path) -> Iterator[bytes]:
+    for file in trace_files(folder):
+        with suppress(OSError), file.open("rb") as stream:  # a live run may have just pruned it
+            yield from stream

@@ -8,6 +8,7 @@ from stepwell.errors import BadInput
 from stepwell.records import files
 from stepwell.records.batches import Batches
 from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.episode_traces import copy_traces, has_saved_episodes
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal, Series
 from stepwell.records.retention import retained_steps
@@ -38,13 +39,19 @@ class ForkPoint:
         config, key = recipe.algorithm, recipe.algorithm.section
         if self.step and recipe.policy.lora.enabled and config.seed != recipe_of(start).algorithm.seed:
             raise BadInput(f"{key}.seed: it gave the adapters their first values, so a fork with LoRA can't change it.")
-        if self.step and config.lag and (older := max(0, self.step - config.lag)) not in retained_steps(self.journal):
-            raise BadInput(
-                f"an async fork samples its first batch from step {older}, which {self.journal.folder} can't "
-                "rebuild. Choose a later step, or set grpo.async_grpo.enabled=false."
-            )
+        if config.lag:
+            self._check_older_versions(config.lag)
         if config.max_num_steps < self.step:
             raise BadInput(f"{key}.max_num_steps counts the parent's steps too. Set it to {self.step} or more.")
+
+    def _check_older_versions(self, lag: int) -> None:
+        if lost := set(range(max(0, self.step - lag), self.step)) - set(retained_steps(self.journal)):
+            most = self.step - max(lost) - 1
+            remedy = f"lag={most}" if most else "enabled=false" + " grpo.async_grpo.lag=1" * (lag > 1)
+            raise BadInput(
+                f"an async fork samples one of its first batches from step {max(lost)}, which {self.journal.folder} "
+                f"can't rebuild. Choose a later step, or set grpo.async_grpo.{remedy}."
+            )
 
     def parent(self, inputs: Inputs) -> Parent:
         link = self.journal.mlflow_links.last_intact()
@@ -68,9 +75,10 @@ class ForkPoint:
     def was_being_copied_to(self, child: Journal) -> bool:
         """Whether all the work there is a copy of this run's, which a fork that was killed had begun to make."""
         steps = (*child.seals.numbers(), *child.commits.numbers(), *Checkpoints(child.folder).steps())
-        return self.is_parent_of(child) and max([*steps, Batches(child.folder).last_step()]) <= self.step
+        last = max([*steps, Batches(child.folder).last_step()])
+        return self.is_parent_of(child) and last <= self.step and not has_saved_episodes(child.folder)
 
-    def copy_to(self, child: Journal, inputs: Inputs) -> None:
+    def copy_to(self, child: Journal, inputs: Inputs, lag: int) -> None:
         """The child needs nothing of its parent afterwards, and takes none of its later batches."""
         parent = self.journal
         pairs: list[tuple[Series[Any], Series[Any]]] = [
@@ -91,8 +99,12 @@ class ForkPoint:
             for seal in filter(theirs.has, child.seals):
                 file = theirs.file(seal.step, seal.digest)
                 files.link_or_copy(file, folder / file.name)
+        copy_traces(parent.folder, child.folder, "train", child.seals.numbers())
+        copy_traces(parent.folder, child.folder, "validation", child.validations.numbers())
         checkpoints = Checkpoints(parent.folder)
-        for step in [step for step in checkpoints.steps() if step <= self.step][-2:]:
+        steps = [step for step in checkpoints.steps() if step <= self.step]
+        base = max((step for step in steps if step <= self.step - lag), default=0)
+        for step in {*steps[-2:], *(step for step in steps if step >= base)}:
             with files.new_folder(Checkpoints(child.folder).folder(step)) as folder:
                 files.link_tree(checkpoints.folder(step), folder)
 

@@ -172,7 +172,7 @@ class Journal:
     def has_work(self) -> bool:
         """Whether the folder holds anything that training made."""
         folders = (self.folder / "batches", self.folder / "checkpoints", self.model)
-        has_files = any(any(folder.glob("[!.]*")) for folder in folders)
+        has_files = any(any(folder.glob("[!.]*")) for folder in (*folders, *self.folder.glob("episodes/[!.]*/")))
         return has_files or any(series.numbers() for series in (self.seals, self.commits, self.validations))
 
     @property
@@ -246,5 +246,6 @@ class Journal:
 
     def remove_partials(self) -> None:
         """Clears what a crash left half-written."""
-        for folder in (self.folder, *self.folder.glob("*/"), *self.folder.glob("journal/*/")):
+        inner = (*self.folder.glob("journal/*/"), *self.folder.glob("episodes/*/"))
+        for folder in (self.folder, *self.folder.glob("*/"), *inner):
             files.remove_partials(folder)

@@ -19,6 +19,7 @@ from stepwell.records import files, lock
 from stepwell.records.batches import Batches, DamagedBatch
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.copies import WITHDRAWN
+from stepwell.records.episode_traces import episodes_folder, trace_files
 from stepwell.records.exports import damaged_export
 from stepwell.records.identity import differences, new_start, recipe_of, start_date
 from stepwell.records.journal import DamagedRecord, Journal, Series, encode_record, has_valid_checksum
@@ -153,7 +154,7 @@ def _roll_back_unfinished_steps(journal: Journal) -> Iterator[_Fix]:
                 batches.read(journal.seals[step])
             except (DamagedRecord, DamagedBatch) as error:
                 report = f"{_problem(error.file)}. Step {step} had not trained on it, so its batch is generated again."
-                yield _Fix(report, partial(_withdraw, journal, journal.seals.file(step)))
+                yield _Fix(report, partial(_unseal, journal, step))
 
 
 def _damaged(series: Series[Any]) -> list[Path]:
@@ -166,9 +167,11 @@ def _problem(file: Path) -> str:
     return f"{file} was {'damaged' if file.exists() else 'missing'}"
 
 
-def _withdraw(journal: Journal, file: Path) -> None:
-    """Sets aside a record and cancels its copies, from which the next repair would otherwise restore it."""
-    journal.copies.add(file, WITHDRAWN)
+def _unseal(journal: Journal, step: int) -> None:
+    """Sets aside a seal and its traces. Its copies are cancelled, or the next repair would restore it."""
+    for traces in trace_files(episodes_folder(journal.folder, "train", step)):
+        _set_aside(journal, traces)
+    journal.copies.add(file := journal.seals.file(step), WITHDRAWN)
     _set_aside(journal, file)
 
 

@@ -23,11 +23,11 @@ def retained_steps(journal: Journal) -> list[int]:
     return retained
 
 
-def check_resumable(journal: Journal) -> None:
+def check_resumable(journal: Journal, lag: int) -> None:
     """Refuses a run that has got further than its files can rebuild. Going on would overwrite what is left."""
-    # In async mode, batch n + 2 can be on disk before commit n + 1.
+    # Batch n + lag is on disk before commit n.
     batches, checkpoints = Batches(journal.folder), Checkpoints(journal.folder).steps()
-    reached = max(journal.commits.last_number(), batches.last_step() - 2, *checkpoints)
+    reached = max(journal.commits.last_number(), batches.last_step() - 1 - max(1, lag), *checkpoints)
     if (last := retained_steps(journal)[-1]) == reached:
         return
     first = max([last + 1, *checkpoints])  # the way to `reached` begins here

@@ -7,12 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from stepwell.dataplane.meta import sample_of
-from stepwell.errors import BadInput
 from stepwell.records import files, lock
-from stepwell.records.batches import Batches
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
+from stepwell.records.rollouts import rollouts as rollouts
 from stepwell.records.schema import Record
 
 HEADLINE_METRICS = {
@@ -104,26 +102,3 @@ def left_out(journal: Journal) -> list[Path]:
 def metrics(journal: Journal) -> Iterator[dict[str, Any]]:
     for step in sorted({*journal.commits.numbers(), *journal.validations.numbers()}):
         yield {"step": step, **journal.metrics_of(step)}
-
-
-def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
-    seal, batches = journal.seals.intact(step) or journal.seals.get(step), Batches(journal.folder)
-    if seal is None:
-        last = journal.seals.last_number()
-        held = f"Choose a step from 1 to {last}." if last else "It has none yet."
-        raise BadInput(f"{journal.folder} has no batch for step {step}. {held}")
-    if not batches.has(seal):
-        raise BadInput(f"the batch of step {step} was pruned by checkpointing.keep_last_batches. Choose a later one.")
-    batch = batches.read(seal)
-    for index, (group, row) in enumerate(batch.samples):
-        columns, tags = sample_of(batch.groups[group], row), {name: each[index] for name, each in batch.tags.items()}
-        sample = {
-            "group": tags.get("group", group),
-            **{name: columns[name] for name in ("prompt", "completion")},
-            **{name: columns[name].tolist() for name in ("prompt_ids", "completion_ids")},
-            **{name: tags.get(name) for name in ("reward", "advantage", "finish_reason")},  # not every algorithm's
-            "answer": columns["row"]["answer"],
-        }
-        if "turns" in columns:
-            sample |= {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
-        yield sample

@@ -32,8 +32,9 @@ def make_up_checkpoint(run: Run, step: int, replaying_to: int) -> None:
 
     It waits for the write, so that one that keeps failing uses up a step's attempts.
     """
-    period = run.recipe.checkpointing.save_period
-    if step and step % period == 0 and step + period >= replaying_to and step not in run.checkpoints.steps():
+    period, saved = run.recipe.checkpointing.save_period, run.checkpoints.steps()
+    was_pruned = len(saved) >= 2 and step < saved[-2]  # with a lag, a replay may end before the newest ones
+    if step and step % period == 0 and step + period >= replaying_to and step not in saved and not was_pruned:
         checkpoint(run, step)
         wait_for_checkpoint(run)
 
@@ -56,7 +57,7 @@ def checkpoint(run: Run, step: int) -> None:
 def _prune_and_report(run: Run) -> None:
     """For the checkpoints that are new to this driver: the one before it may have died as they became durable."""
     if new := run.checkpoints.take_new():
-        prune(run.journal, run.recipe.checkpointing)
+        prune(run.journal, run.recipe.checkpointing, run.lag)
         run.callbacks.on_checkpoint(new[-1])
 
 

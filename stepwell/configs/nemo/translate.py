@@ -95,7 +95,8 @@ def _loss(draft: Draft) -> None:
         draft.take("loss_fn.force_on_policy_ratio")
     key = "grpo.async_grpo.max_trajectory_age_steps"
     if (age := draft.get(key, 1)) > 1 and draft.get("grpo.async_grpo.enabled", False):
-        draft.note(key, age, "batches are always one step old")
+        draft.put("grpo.async_grpo.lag", age, key)
+        draft.note(key, age, "it becomes grpo.async_grpo.lag, so batches are exactly this old, and never newer")
 
 
 def _keep_valid(draft: Draft) -> dict[str, Any]:

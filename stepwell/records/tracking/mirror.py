@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from stepwell.environments.sources import Split
+from stepwell.records.episode_traces import episodes_folder, read_traces
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, ShownSample, Validation
@@ -127,7 +129,10 @@ class Mirror:
 
     def _trace(self, record: Commit | Validation) -> None:
         kind, samples = self._samples_of(record)
-        log_traces(self._client.tracking_uri, self._run, kind, record.step, record.time, samples)
+        split: Split = "validation" if isinstance(record, Validation) else "train"
+        folder = episodes_folder(self._journal.folder, split, record.step)
+        episodes = read_traces(folder, only={sample.episode for sample in samples})
+        log_traces(self._client.tracking_uri, self._run, kind, record.step, record.time, samples, episodes)
 
     def _samples_of(self, record: Commit | Validation) -> tuple[str, list[ShownSample]]:
         if isinstance(record, Validation):

@@ -1,0 +1,94 @@
+"""A step's sealed batch, joined with its episodes' traces, for `stepwell rollouts`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepwell.dataplane.meta import sample_of
+from stepwell.errors import BadInput
+from stepwell.records.batches import Batch, Batches
+from stepwell.records.episode_traces import EpisodeTrace, episodes_folder, read_traces
+from stepwell.records.journal import Journal
+
+
+@dataclass
+class Episode:
+    """A single reply is an episode with one row, no trace and no ending."""
+
+    number: int
+    group: int
+    trace: EpisodeTrace | None
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """Its rows in the batch: none if the model never replied, or if dynamic sampling dropped its group."""
+
+    @property
+    def ending(self) -> str | None:
+        return self.trace.ending if self.trace else self.rows[0].get("ending")
+
+
+def rollouts(journal: Journal, step: int) -> Iterator[dict[str, Any]]:
+    """The batch's rows, in order."""
+    batch = _sealed_batch(journal, step)
+    return _rows(batch, _traces(journal, step, batch))
+
+
+def episodes(journal: Journal, step: int) -> list[Episode]:
+    """Every episode that the batch or a trace knows of, by group."""
+    batch = _sealed_batch(journal, step)
+    traces = _traces(journal, step, batch)
+    found = {number: Episode(number, trace.group, trace) for number, trace in traces.items()}
+    for row in _rows(batch, traces):
+        found.setdefault(row["episode"], Episode(row["episode"], row["group"], None)).rows.append(row)
+    return sorted(found.values(), key=lambda episode: (episode.group, episode.number))
+
+
+def _sealed_batch(journal: Journal, step: int) -> Batch:
+    seal, batches = journal.seals.intact(step) or journal.seals.get(step), Batches(journal.folder)
+    if seal is None:
+        last = journal.seals.last_number()
+        held = f"Choose a step from 1 to {last}." if last else "It has none yet."
+        raise BadInput(f"{journal.folder} has no batch for step {step}. {held}")
+    if not batches.has(seal):
+        raise BadInput(f"the batch of step {step} was pruned by checkpointing.keep_last_batches. Choose a later one.")
+    return batches.read(seal)
+
+
+def _traces(journal: Journal, step: int, batch: Batch) -> dict[int, EpisodeTrace]:
+    is_of_episodes = "episode" in batch.tags or not batch.samples
+    return read_traces(episodes_folder(journal.folder, "train", step)) if is_of_episodes else {}
+
+
+def _rows(batch: Batch, traces: dict[int, EpisodeTrace]) -> Iterator[dict[str, Any]]:
+    details = {number: _details(trace) for number, trace in traces.items()}
+    for index, (group, row) in enumerate(batch.samples):
+        columns, tags = sample_of(batch.groups[group], row), {name: each[index] for name, each in batch.tags.items()}
+        sample = {
+            "group": tags.get("group", group),
+            "episode": tags.get("episode", index),
+            **{name: columns[name] for name in ("prompt", "completion")},
+            **{name: columns[name].tolist() for name in ("prompt_ids", "completion_ids")},
+            **{name: tags.get(name) for name in ("reward", "advantage", "finish_reason")},  # not every algorithm's
+            "answer": columns["row"]["answer"],
+        }
+        if "turns" in columns:
+            sample |= {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
+        if "ending" in tags:
+            sample |= {"ending": tags["ending"], **details.get(sample["episode"], _NO_DETAILS)}
+        yield sample
+
+
+_NO_DETAILS = dict.fromkeys(("detail", "seconds", "tool_calls", "timings"))
+
+
+def _details(trace: EpisodeTrace) -> dict[str, Any]:
+    return {
+        "detail": trace.detail,
+        "seconds": trace.seconds,
+        "tool_calls": [
+            {"name": span.name, "arguments": span.input, "result": span.output}
+            | span.model_dump(include={"is_error", "start_s", "seconds"})
+            for span in trace.spans
+            if span.kind == "tool"
+        ],
+        "timings": [span.model_dump(exclude={"input", "output"}) for span in trace.spans],
+    }
