@@ -28,11 +28,15 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], today: date) -> None:
         self._tokenizer, self._arguments = tokenizer, {"add_generation_prompt": True, **arguments}
+        self._given, self._today = arguments, today
         if "strftime_now" in str(tokenizer.chat_template):
             template = tokenizer.get_chat_template(tools=arguments.get("tools"))
             codes = [(code, today.strftime(code)) for code in sorted(set(re.findall(r"%[-_^]?[a-zA-Z]", template)))]
             codes = [("%%", "\0"), *codes, ("\0", "%")]
             self._arguments |= {"chat_template": _FIXED_CLOCK + template, "strftime_codes": codes}
+
+    def with_tools(self, tools: list[dict[str, Any]]) -> "ChatTemplate":
+        return ChatTemplate(self._tokenizer, self._given | {"tools": tools}, self._today)
 
     def render(self, messages: Messages) -> str:
         """A final assistant message is continued. After any other, the assistant's turn is opened."""
@@ -62,10 +66,9 @@ class ChatTemplate:
         tag = _REASONING_TAG.search(turn, 0, own)
         return turn[tag.start() if tag else own :]
 
-    def after_reply(self, answer: Messages) -> str | None:
-        """The text between a reply and the next. None if the template drops earlier replies."""
-        _, found, text = self._apply([*_dummy_turns("?"), *answer]).partition(_REPLY)
-        return text if found else None
+    def render_closed(self, messages: Messages) -> str:
+        """Opens the assistant's turn, even after a message of the assistant's."""
+        return self._apply(messages)
 
     def _template_prefill(self, history: Messages) -> str:
         """What the template itself writes of the reply, such as `<think>`. It may depend on the messages: /no_think."""
@@ -98,8 +101,12 @@ class ChatTemplate:
         return str(self._tokenizer.apply_chat_template(messages, **{"tokenize": False} | self._arguments | changes))
 
 
+def before_reasoning(text: str) -> str:
+    return _REASONING_TAG.split(text, maxsplit=1)[0]
+
+
 def _split_prefill(messages: Messages) -> tuple[Messages, str]:
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+    if len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return messages[:-1], messages[-1]["content"]
     return messages, ""
 

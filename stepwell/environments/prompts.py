@@ -3,16 +3,23 @@
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from stepwell.configs.policy import TokenizerConfig
+from stepwell.configs.yaml_values import first_line
 from stepwell.environments.chat_template import ChatTemplate
 from stepwell.environments.messages import Messages
+from stepwell.environments.plain_text import PlainText
 from stepwell.environments.tokenizer import has_only_tekken, load_tokenizer
-from stepwell.environments.tool_calls.reply import MALFORMED_NAME, ParsedReply, ToolCall
+from stepwell.environments.tool_calls import history
+from stepwell.environments.tool_calls.decoder import ReplyDecoder
+from stepwell.environments.tool_calls.reply import ParsedReply
+from stepwell.environments.tool_calls.support import MARK, SAMPLE_CALL, SAMPLE_TOOL, ToolSupport
 from stepwell.errors import BadInput
 
 CHUNK_CHARS = 2**16
@@ -22,10 +29,10 @@ _LONGEST_EXACT = 32 * CHUNK_CHARS
 _TOKENS_PER_CUT = 16
 """An upper bound on how much one chunk boundary changes a text's token count."""
 _MARKUP = re.compile(r"</?(think|answer|tool_call)>|\[/?THINK\]")
-_TOOL_INSTRUCTIONS = (
-    "You can use these tools:\n{}\nTo use one, write <tool_call>"
-    '{{"name": "...", "arguments": {{...}}}}</tool_call> and stop. You then get its result.'
-)
+_CACHED_TOOL_SETS = 64
+_SAME_ENDS = ({"<|eot_id|>", "<|eom_id|>"}, {"<|end|>", "<|return|>", "<|call|>"})
+"""Tokens that do nothing but end a message, so that one stands for another: Llama's and gpt-oss's."""
+_QUESTION = {"role": "user", "content": "?"}
 
 
 class Prompter:
@@ -38,7 +45,7 @@ class Prompter:
     ) -> None:
         """`today` is the date that the chat template is told."""
         self._tokenizer = load_tokenizer(model_dir)
-        self._tools, arguments = list(tools), dict[str, Any](settings.chat_template_kwargs)
+        arguments = dict[str, Any](settings.chat_template_kwargs)
         if settings.chat_template:
             self._tokenizer.chat_template = None if settings.chat_template == "none" else settings.chat_template
         elif not self._tokenizer.chat_template and has_only_tekken(model_dir):
@@ -51,73 +58,81 @@ class Prompter:
             raise BadInput("policy.tokenizer.chat_template: give a Jinja template's text, which reads `messages`.")
         if unused := [name for name in arguments if not re.search(rf"\b{re.escape(name)}\b", template)]:
             raise BadInput(f"policy.tokenizer.chat_template_kwargs: the chat template does not read {unused[0]}.")
-        self._knows_tools = bool(re.search(r"\btools\b", template))
-        arguments |= {"tools": self._tools} if tools and self._knows_tools else {}
-        self._arguments, self._today = arguments, today or date.today()
-        self._template = ChatTemplate(self._tokenizer, arguments, self._today)
-        self.end_ids = _end_ids(model_dir) | ({self._tokenizer.eos_token_id} - {None})
-        """Every end-of-sequence token of the model or its tokenizer."""
-        special = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        self._without_tools = ChatTemplate(self._tokenizer, arguments, today or date.today())
+        self._model_end_ids = _end_ids(model_dir) | ({self._tokenizer.eos_token_id} - {None})
+        added = self._tokenizer.added_tokens_decoder
+        self._added = {i: str(token.content) for i, token in added.items()}
+        special = {i: self._added[i] for i, token in added.items() if token.special}
         self._markup_ids = {i for i, text in special.items() if _MARKUP.fullmatch(text)}
         self._hidden_ids = {*special, *self._tokenizer.all_special_ids} - self._markup_ids
+        self._special = {i: text for i, text in self._added.items() if i in special or i in self._hidden_ids}
+        self._plain = PlainText(self._tokenizer, self._special)
+        ends = [self._added[i] for i in self._model_end_ids if i in self._added]
+        self._support = ToolSupport(self._without_tools, self._tokenizer, ends)
+        self._decoder = ReplyDecoder(self._tokenizer, self._special, self._markup_ids, self._support)
+        self._variant = lru_cache(_CACHED_TOOL_SETS)(self._make_variant)
+        self._set_tools(tools)
+
+    def with_tools(self, tools: Sequence[dict[str, Any]]) -> "Prompter":
+        """The same tokenizer and template with other tools. Its `end_ids` may differ."""
+        return self._variant(json.dumps(list(tools)))
 
     def render(self, prompt: str | Messages, system_prompt: str | None) -> str:
-        """Applies the chat template. A final assistant message is left open, for the model to continue."""
+        """Applies the chat template. A final assistant message without calls is left open, to be continued."""
         return self._template.render(self._messages(prompt, system_prompt))
 
     def reply_prefix(self, prompt: str | Messages, system_prompt: str | None) -> str:
         """The start of the assistant's turn that `render` gives: what the template opens, and the prompt's own."""
         return self._template.reply_prefix(self._messages(prompt, system_prompt))
 
-    def with_tools(self, tools: Sequence[dict[str, Any]]) -> "Prompter":
-        other = copy.copy(self)
-        other._tools = list(tools)
-        arguments = self._arguments | ({"tools": list(tools) or None} if self._knows_tools else {})
-        other._template = ChatTemplate(self._tokenizer, arguments, self._today)
-        return other
-
     def encode_chat(self, messages: Messages) -> tuple[str, list[int]]:
-        text = self.render(messages, None)
-        return text, self.encode([text])[0]
-
-    def check_tool_calls(self) -> None:
-        if any(tool["function"]["name"] not in self.render("?", None) for tool in self._tools):
-            raise BadInput("policy.tokenizer.chat_template: the template leaves the tools out. Give another.")
+        """A history's text and ids. Special tokens' text in a tool's result stays plain text."""
+        with _template_errors():
+            text = self.render([self._escape(m) if m["role"] == "tool" else m for m in messages], None)
+        return self._plain.restore(text), self._with_bos([self._plain.encode(text)])[0]
 
     def parse(self, ids: list[int], prompt_ids: Sequence[int]) -> ParsedReply:
-        text, calls = self.decode(ids), []
-        pattern = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-        is_bare = text.lstrip().startswith('{"name"')
-        for body in (pattern.findall(text) or [text] * is_bare) if self._tools else []:
-            try:
-                call = json.loads(body)
-                arguments = call.get("arguments", call.get("parameters", {}))
-                arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
-                calls.append(ToolCall(str(call["name"]), arguments))
-            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                error = 'Error: a call is JSON, such as {"name": "...", "arguments": {...}}.'
-                calls.append(ToolCall(MALFORMED_NAME, {}, error, body))
-        return ParsedReply(("" if is_bare else pattern.sub("", text).strip()) if calls else text, "", calls)
+        """Splits sampled ids into reasoning, text and calls. The prompt may have opened the reasoning."""
+        body = ids[:-1] if ids and ids[-1] in self.end_ids else ids
+        return self._decoder.parse(body, prompt_ids, self._schemas) or ParsedReply(self.decode(ids))
 
     def continuation(self, reply: dict[str, Any], answer: Messages, last_id: int, room: int) -> list[int] | None:
-        """The token ids between a reply that ended with `last_id` and the next reply.
+        """The token ids between the assistant's message `reply`, whose ids ended with `last_id`, and the next reply.
 
         None if it takes `room` tokens or more. No earlier text is tokenised again.
         """
-        if not self._knows_tools:
-            texts = [
-                f"<tool_response>{m['content']}</tool_response>" if m["role"] == "tool" else m["content"]
-                for m in answer
-            ]
-            answer = [{"role": "user", "content": "\n".join(texts)}]
-        if (found := self._template.after_reply(answer)) is None:
-            raise BadInput("policy.tokenizer.chat_template: the template leaves earlier replies out. Give another.")
-        text = found + ("" if self._tokenizer.chat_template else "\n\n")
-        if len(text) > CHUNK_CHARS and self._estimate_length(text, room + 2) > room + 1:
+        text = self._text_between(reply, answer)
+        if len(text) > CHUNK_CHARS and self._estimate_length(self._plain.restore(text), room + 4) > room + 3:
             return None
-        ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        ids = ids[1:] if ids[:1] == [last_id] and last_id in self.end_ids else ids
+        ids = self._plain.encode(text)
+        if last_id in self.end_ids or last_id in self._special:  # the model may have ended its turn itself
+            last = self._added.get(last_id)
+            ends = next((same for same in _SAME_ENDS if last in same), {last})
+            first = next((n for n, i in enumerate(ids) if i in self._special or self.decode([i]).strip()), 0)
+            if ids[:1] == [last_id]:
+                ids = ids[1:]
+            elif ids and self._added.get(ids[first], "") in ends:
+                ids = ids[first + 1 :]
         return ids if len(ids) < room else None
+
+    def check_tool_calls(self) -> None:
+        """Raises BadInput unless tools reach the prompt, a call can be parsed and its result reaches the model."""
+        tools = self._tools or [SAMPLE_TOOL]
+        with _template_errors():
+            prompt = self.with_tools(tools).render([_QUESTION], None)
+        for name in (tool["function"]["name"] for tool in tools):
+            if name not in prompt:
+                raise _refusal(f"leaves the tool {name} out of the prompt")
+        sampler, written = self.with_tools([SAMPLE_TOOL]), self._support.sample_reply() or ""
+        parsed = sampler.parse(self._plain.encode(written), [])
+        if parsed.calls != [SAMPLE_CALL]:
+            raise _refusal(
+                "writes tool calls in a format that stepwell cannot parse",
+                "Describe the format as `response_template` in the model's tokenizer_config.json, or give",
+            )
+        result = "Résultat 结果"
+        if result not in sampler._text_between(parsed.message(0), [{"role": "tool", "content": result}]):
+            raise _refusal("leaves out or alters a tool's result")
 
     def lengths(self, texts: list[str], limit: int) -> list[int]:
         """Token counts. Past `CHUNK_CHARS`, a count may be an estimate, but is on the right side of `limit`."""
@@ -126,12 +141,7 @@ class Prompter:
         return [next(exact) if len(text) <= CHUNK_CHARS else self._estimate_length(text, limit) for text in texts]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
-        encoded: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        bos = [self._tokenizer.bos_token_id]
-        if self._tokenizer.chat_template or self._tokenizer("a").input_ids[:1] != bos:
-            return encoded
-        return [ids if ids[:1] == bos else bos + ids for ids in encoded]
+        return self._with_bos(self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids)
 
     def decode(self, ids: list[int]) -> str:
         """Drops special tokens, except those that rewards and tools look for, such as `</think>`."""
@@ -149,14 +159,62 @@ class Prompter:
             return tokens
         return len(self.encode([text])[0]) if len(text) <= _LONGEST_EXACT else tokens + margin
 
+    def _with_bos(self, encoded: list[list[int]]) -> list[list[int]]:
+        # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
+        bos = [self._tokenizer.bos_token_id]
+        if self._tokenizer.chat_template or self._tokenizer("a").input_ids[:1] != bos:
+            return encoded
+        return [ids if ids[:1] == bos else bos + ids for ids in encoded]
+
+    def _make_variant(self, tools: str) -> "Prompter":
+        variant = copy.copy(self)
+        variant._set_tools(json.loads(tools))
+        return variant
+
+    def _set_tools(self, tools: Sequence[dict[str, Any]]) -> None:
+        self._tools = [history.complete(tool) for tool in tools]
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self._tools}
+        is_argument = bool(tools) and self._support.tools_via == "argument"
+        self._template = self._without_tools.with_tools(self._tools) if is_argument else self._without_tools
+        call_ends = {self._support.call_end, *self._support.formats[0].end_tokens} if tools else set()
+        self.end_ids = self._model_end_ids | {i for i, text in self._added.items() if text in call_ends}
+        """Every end-of-sequence token of the model or its tokenizer, and with tools those that end a call."""
+
     def _messages(self, prompt: str | Messages, system_prompt: str | None) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if messages[0]["role"] == "system":
             system_prompt, messages = messages[0]["content"], messages[1:]
-        if self._tools and not self._knows_tools:
-            listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
-            system_prompt = "\n\n".join(filter(None, [system_prompt, _TOOL_INSTRUCTIONS.format(listed)]))
-        return [{"role": "system", "content": system_prompt}] * (system_prompt is not None) + messages
+        system = history.system_messages(system_prompt, self._tools, self._support)
+        return system + history.adapt(messages, self._support, bool(self._tools))
+
+    def _text_between(self, reply: dict[str, Any], answer: Messages) -> str:
+        """Special tokens' text in `answer` is escaped."""
+        stand_in = history.stand_in(reply, answer, self._support, self._plain.escape)
+        added = [message if message["role"] == "assistant" else self._escape(message) for message in answer]
+        with _template_errors():
+            messages = history.adapt([_QUESTION, stand_in, *added], self._support, bool(self._tools), is_appended=True)
+            text = self._template.render(messages) if answer else self._template.render_closed(messages)
+        if MARK not in text:
+            raise _refusal("leaves earlier replies out")
+        found = self._support.after_calls(text) if "tool_calls" in stand_in else text.partition(MARK)[2]
+        if found is None:
+            raise _refusal("writes tool calls in a format that stepwell cannot parse")
+        return found + ("" if self._tokenizer.chat_template else "\n\n")
+
+    def _escape(self, message: dict[str, Any]) -> dict[str, Any]:
+        return message | {key: self._plain.escape(message[key]) for key in ("content", "name") if message.get(key)}
+
+
+def _refusal(problem: str, remedy: str = "Give") -> BadInput:
+    return BadInput(f"policy.tokenizer.chat_template: the template {problem}. {remedy} another template here.")
+
+
+@contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can raise anything
+        raise _refusal(f"refuses the conversation ({first_line(error)})", "Change the messages, or give") from None
 
 
 def _end_ids(model_dir: Path) -> set[int]:

@@ -28,7 +28,7 @@ class ParsedReply:
     calls: list[ToolCall] = field(default_factory=list)
 
     def message(self, seed: int, with_malformed: bool = False) -> dict[str, Any]:
-        """The assistant's message. A malformed call is part of its content, or else is listed under a placeholder."""
+        """The assistant's message. A malformed call stays in its content, even if it is listed too."""
         listed = [
             {
                 "id": call_id(seed, position),
@@ -38,12 +38,11 @@ class ParsedReply:
             for position, call in enumerate(self.calls)
             if with_malformed or call.error is None
         ]
-        unlisted = [] if with_malformed else [call.text for call in self.calls]
-        content = "\n".join(filter(None, [self.content, *unlisted]))
+        content = "\n".join(filter(None, [self.content, *(call.text for call in self.calls)]))
         optional = {"reasoning_content": self.reasoning, "tool_calls": listed}
         return {"role": "assistant", "content": content} | {key: value for key, value in optional.items() if value}
 
 
-def call_id(seed: int, position: int) -> str:
+def call_id(seed: int | str, position: int) -> str:
     digest = hashlib.sha256(f"{seed}:{position}".encode()).digest()
     return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in digest[:_ID_LENGTH])
