@@ -93,7 +93,7 @@ def write_message(reply: ChatReply, model: str, thinking: bool) -> Json:
 
 
 def stream(message: Json) -> Iterator[Json]:
-    unfinished = {"content": [], "stop_reason": None, "stop_sequence": None}
+    unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
     yield {
         "type": "message_start",
         "message": message | unfinished | {"usage": message["usage"] | {"output_tokens": 0}},

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -43,8 +44,8 @@ class Field:
     def get(self, kind: type[T], default: T) -> T:
         return self.require(kind) if self.given else default
 
-    def each(self) -> list["Field"]:
-        return [Field(value, f"{self.path}[{i}]") for i, value in enumerate(self.get(list, []))]
+    def each(self) -> Iterator["Field"]:
+        return (Field(value, f"{self.path}[{i}]") for i, value in enumerate(self.get(list, [])))
 
     def one_of(self, *choices: str, default: str | None = None) -> str:
         value = self.value if self.given else default

@@ -10,6 +10,7 @@ from stepwell.workers.rollout.endpoint.session import ChatRequest
 
 Json = dict[str, Any]
 
+MAX_NAME_LENGTH = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 _TEXT_KEYS = {
@@ -46,8 +47,8 @@ def read_role(role: Field, *others: str) -> str:
 
 
 def read_name(name: Field) -> str:
-    if not name.require(str):
-        raise name.bad("must not be empty.")
+    if not 1 <= len(name.require(str)) <= MAX_NAME_LENGTH:
+        raise name.bad(f"must have 1 to {MAX_NAME_LENGTH} characters.")
     return name.require(str)
 
 
@@ -111,7 +112,7 @@ def _name_results(messages: Messages) -> None:
     for message in messages:
         names.update((call["id"], call["function"]["name"]) for call in message.get("tool_calls", ()))
         if message.get("tool_call_id") in names:
-            message["name"] = names[message["tool_call_id"]]
+            message["name"] = names.pop(message["tool_call_id"])
 
 
 def _with_schema(messages: Messages, schema: Json) -> Messages:

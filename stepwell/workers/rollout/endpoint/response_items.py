@@ -40,7 +40,7 @@ class ItemStore:
         self._distinct: dict[Item, Item] = {}
 
     def keep(self, history: Sequence[Item], response: Json) -> None:
-        outputs = {output["id"]: self._read_item(Field(output)) for output in response["output"]}
+        outputs = {output["id"]: self._read_item(Field(output), set()) for output in response["output"]}
         self._outputs.update((key, self._distinct.setdefault(item, item)) for key, item in outputs.items())
         items = (*history, *outputs.values())
         self._histories[response["id"]] = tuple(self._distinct.setdefault(item, item) for item in items)
@@ -54,9 +54,10 @@ class ItemStore:
             return [*earlier, Item("user", given.value)]
         if given.given and not isinstance(given.value, list):
             raise given.bad("must be a string or a list of items.")
-        return [*earlier, *map(self._read_item, given.each())]
+        referenced: set[str] = set()
+        return [*earlier, *(self._read_item(item, referenced) for item in given.each())]
 
-    def _read_item(self, item: Field) -> Item:
+    def _read_item(self, item: Field, referenced: set[str]) -> Item:
         item_id = item["id"].get(str, "")
         reply_id = found[1] if (found := _OUTPUT_ID.fullmatch(item_id)) else ""
         match item["type"].get(str, "item_reference" if item_id and not item["role"].given else "message"):
@@ -74,6 +75,9 @@ class ItemStore:
             case "item_reference":
                 if item_id not in self._outputs:
                     raise item["id"].bad("is not the id of an output item stored in this episode.")
+                if item_id in referenced:  # Or a small request could expand without bound.
+                    raise item["id"].bad("is referred to twice. Remove one reference.")
+                referenced.add(item_id)
                 return self._outputs[item_id]
             case kind:
                 raise item.bad(f"has type {kind!r:.60}. Only text, reasoning, function and custom tools are supported.")

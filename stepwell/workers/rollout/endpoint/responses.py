@@ -57,18 +57,21 @@ def read_request(body: Field, history: list[Item], tools: dict[str, Tool], is_re
         messages.insert(0, {"role": "system", "content": instructions})
     if not messages:
         raise body["input"].bad("must be a string, or have at least one item.")
-    offered = _offer([tool.function for tool in tools.values()], body["tool_choice"])
+    offered = _offer(tools, body["tool_choice"])
     return mapping.chat_request(body, messages, offered, body["text"]["format"]["schema"], is_retry)
 
 
-def _offer(tools: list[Json], choice: Field) -> list[Json]:
+def _offer(tools: dict[str, Tool], choice: Field) -> list[Json]:
+    functions = [tool.function for tool in tools.values()]
     if not isinstance(choice.value, dict):
-        return [] if choice.one_of("auto", "required", "none", default="auto") == "none" else tools
+        return [] if choice.one_of("auto", "required", "none", default="auto") == "none" else functions
     is_list = choice["type"].one_of("function", "custom", "allowed_tools") == "allowed_tools"
-    names = []
-    for tool in choice["tools"].each() if is_list else [choice]:
-        names.append(qualified_name(tool))
-    return mapping.chosen_tools(tools, names, choice)
+    # A choice writes a namespaced tool as `namespace.name`.
+    dotted = {
+        f"{t.address['namespace']}.{t.address['name']}": key for key, t in tools.items() if "namespace" in t.address
+    }
+    names = map(qualified_name, choice["tools"].each() if is_list else [choice])
+    return mapping.chosen_tools(functions, [dotted.get(name, name) for name in names], choice)
 
 
 def write_response(reply: ChatReply, model: str, body: Field, tools: dict[str, Tool]) -> Json:
@@ -124,7 +127,7 @@ def stream(response: Json) -> Iterator[Json]:
 
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
-    unfinished = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    unfinished: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": unfinished}
     yield "in_progress", {"response": unfinished}
     for i, item in enumerate(response["output"]):
