@@ -214,7 +214,7 @@ def _template_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template can raise anything
-        raise _refusal(f"refuses the conversation ({first_line(error)})", "Change the messages, or give") from None
+        raise _refusal(f"refuses the conversation ({first_line(error)})") from None
 
 
 def _end_ids(model_dir: Path) -> set[int]:

@@ -201,7 +201,7 @@ def from_response_template(template: Any, example: str) -> Format | None:
     fields = template.get("fields", {}) if isinstance(template, dict) else {}
     if not (calls := fields.get("tool_calls")) or (opens := _marker(calls, "open")) == NEVER:
         return None
-    reasoning = next((fields[key] for key in ("reasoning_content", "thinking", "reasoning") if key in fields), {})
+    reasoning = fields.get("reasoning_content") or fields.get("thinking") or fields.get("reasoning", {})
     content = fields.get("content", {})
 
     def read(body: str, schemas: Schemas) -> Calls:

@@ -90,17 +90,22 @@ def _with_native_calls(messages: Messages, support: ToolSupport) -> Messages:
             turns[-1][1].append(message)
         else:
             turns.append((message, []))
+    if (last := turns[-1])[1] and last[0]["content"] and support.text_ends_turn:  # no reply could follow
+        turns[-1] = _text_as_reasoning(last[0]), last[1]
     return [each for message, results in turns for each in _turn(message, results, support)]
+
+
+def _text_as_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    reasoning = "\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
+    return message | {"content": "", "reasoning_content": reasoning}
 
 
 def _turn(message: dict[str, Any], results: Messages, support: ToolSupport) -> Messages:
     if not (calls := message.get("tool_calls")):  # templates test for the key, not for its value
         return [{key: value for key, value in message.items() if key != "tool_calls"}]
-    if message["content"] and message.get("reasoning_content") and not support.takes_text_with_reasoning:
-        message = message | {
-            "content": "",
-            "reasoning_content": f"{message['reasoning_content']}\n{message['content']}",
-        }
+    has_reasoning = bool(message.get("reasoning_content"))
+    if message["content"] and not (support.takes_text_with_reasoning if has_reasoning else support.takes_text):
+        message = _text_as_reasoning(message)
     positions = {call.get("id"): i for i, call in enumerate(calls) if call.get("id")}
     calls = [_call(call, support) for call in calls]
     answers: list[Messages] = [[] for _ in calls]

@@ -31,7 +31,7 @@ def read_json(body: str, schemas: Schemas) -> Calls:
 
 
 def as_call(call: Any) -> tuple[str, dict[str, Any]]:
-    arguments = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+    arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
     return str(call["name"]), dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
 
 

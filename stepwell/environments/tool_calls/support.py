@@ -87,9 +87,19 @@ class ToolSupport:
         return self._render(_exchange(self._arguments, calls=2)).count(MARK) == 2
 
     @cached_property
+    def takes_text(self) -> bool:
+        """Whether a message with calls may have text. In Mistral's older templates it may not."""
+        return bool(self._render(_exchange(self._arguments, content="Text.")))
+
+    @cached_property
     def takes_text_with_reasoning(self) -> bool:
         """Whether a message with calls may have both. gpt-oss's may not."""
         return bool(self._render(_exchange(self._arguments, content="Text.", reasoning_content="Reasoning.")))
+
+    @cached_property
+    def text_ends_turn(self) -> bool:
+        """Whether text beside calls is put after their results and ends the turn, as Gemma 4 has it."""
+        return _NOTE in self._render(_exchange(self._arguments, content=_NOTE)).partition(_RESULT)[2]
 
     @cached_property
     def takes_any_id(self) -> bool:

@@ -1,6 +1,7 @@
 """Each real template's own rendering of a conversation is parsed back and continued."""
 
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -115,6 +116,13 @@ def test_gpt_oss_is_parsed_as_it_really_writes(model):
     assert model.tokenizer.decode(ids) == f"<|start|>user<|message|>{QUESTION['content']}<|end|><|start|>assistant"
 
 
+def test_gemma_s_turn_stays_open_after_a_call_with_text_beside_it(model):
+    model = model("gemma4")
+    text = model.prompter.render([QUESTION, calling({}, content="Asking."), *results("20")], None)
+    assert text == model.rendered([QUESTION, calling({}, reasoning_content="Asking."), *results("20")])
+    assert text.endswith("<tool_response|>")
+
+
 def test_llama_may_end_a_call_with_its_end_of_message(model):
     model = model("llama3_1")
     parsed = model.parse('<|python_tag|>{"name": "weather", "parameters": {"days": 1}}<|eom_id|>')
@@ -161,7 +169,8 @@ def test_each_generation_of_mistral_s_templates_is_parsed_and_continued(tmp_path
     assert model.parse(written).calls == [ToolCall("weather", ARGUMENTS), ToolCall("weather", {})]
     assert model.prompter.continuation(reply, answer, model.encode("</s>")[0], 999) == model.encode(following)
     reply["tool_calls"][0]["id"] = answer[0]["tool_call_id"] = "call_from_another_provider"
-    assert RESULT in model.prompter.encode_chat([QUESTION, reply, *answer])[0]
+    for text in ({"content": "Asking."}, {"reasoning_content": "Hm."}):
+        assert RESULT in model.prompter.encode_chat([QUESTION, reply | text, *answer])[0]
 
 
 @pytest.mark.extended
@@ -179,11 +188,11 @@ def test_every_template_of_trl_s_round_trips_or_is_refused(tmp_path, special):
         whole, asking = model.prompter.render(history, None), model.prompter.render([QUESTION], None)
         following = model.tokenizer.decode(model.prompter.continuation(history[1], history[2:], -1, 9999))
         assert whole.endswith(following) and RESULT in following and TOOLS[0]["function"]["name"] in asking, name
-        written = whole.removesuffix(following)[asking.rindex("warm?") :]
-        assert model.prompter.parse(model.encode(written), []).calls == [ToolCall("weather", ARGUMENTS)] or (
-            model.parse(whole.removesuffix(following).removeprefix(asking)).calls == [ToolCall("weather", ARGUMENTS)]
-        ), name
+        written = whole.removesuffix(following)
+        shared = os.path.commonprefix([asking, written])  # noqa: RUF071
+        written = written.removeprefix(re.sub(r"<[^>]*$", "", shared))  # <think> and <tool_call> begin alike
+        opened = asking.rstrip().endswith("<think>") and "</think>" not in written
+        assert model.parse("</think>" * opened + written).calls == [ToolCall("weather", ARGUMENTS)], name
         is_native = "São" in whole and "You can use these tools" not in asking
         outcomes["own" if is_native else "instructions"] += 1
-    print(outcomes, len(refused), refused)
-    assert outcomes["own"] >= 60
+    assert (outcomes["own"], outcomes["instructions"], len(refused)) == (70, 26, 12), refused
