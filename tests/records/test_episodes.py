@@ -28,7 +28,7 @@ from tests.records.test_journal import take_step
 
 RELEASED = Path(__file__).with_name("format-1")
 STARTED = 1_790_000_000
-MARKUP = "![x](http://127.0.0.1:9/x.png) <img src='http://127.0.0.1:9/y.png'> ``` **bold** \x1b[2J\n0.00 s: reply"
+MARKUP = "![x](x.png) <img src='y.png'> ``` **bold** \x1b[2J\n0.00 s: reply"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
 
 

@@ -82,6 +82,16 @@ def test_rows_do_not_depend_on_what_is_sealed_and_an_epoch_skips_none(tmp_path, 
     assert last_by_epochs(plan.recipe, plan.inputs) == steps
 
 
+def test_further_draws_keep_to_a_mixture_s_weights(tmp_path):
+    mixture = "data.mixture=[{name: a, train: a/a, weight: 2}, {name: b, train: b/b, weight: 1}]"
+    plan = plan_of(tmp_path, lagging(3, *DYNAMIC, "data.train=null", "data.validation=null", mixture))
+    train = plan.inputs.data["train"]
+    plan.inputs.data["train"] = train.model_copy(update={"parts": [train.model_copy(update={"rows": 6})] * 2})
+    for step in (1, 5):
+        assert sum(row < 6 for row in plan.train_rows(step, range(3))) == 2
+        assert sum(row < 6 for row in plan.train_rows(step, range(3, 9))) == 4
+
+
 def test_at_lag_1_dynamic_sampling_goes_on_from_the_last_draw_as_released(tmp_path):
     plan = plan_of(tmp_path, lagging(1, *DYNAMIC))
     seal(plan, 1, 6)
