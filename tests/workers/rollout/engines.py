@@ -7,12 +7,16 @@ import socket
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
+
+SERVING = {"add_request", "abort_request", "step", "keep_weights", "use_weights", "drop_weights"}
+"""These are called from another thread than the one that built the engine."""
 
 
 class Engine:
@@ -82,6 +86,7 @@ def _host(requests):
 
 def _serve(connection):
     from stepwell.workers.rollout.vllm.backend import VllmGenerator
+    from stepwell.workers.rollout.vllm.invariance import passes_trial
 
     class Generator(VllmGenerator):
         def load_weights(self, tensors, *, keep_cache=False, unchecked=False):
@@ -99,16 +104,29 @@ def _serve(connection):
                     patch.setattr("stepwell.workers.rollout.vllm.weights.strict_weights", lambda _, sent: sent)
                 super().load_weights(fleeting())
 
-    generator = None
+        def rank_calls(self):
+            """The ranks' methods that were called since this last was."""
+            calls, called[:] = list(called), []
+            return calls
+
+        def _on_ranks(self, method, *args):
+            called.append(method)
+            super()._on_ranks(method, *args)
+
+        def passes_trial(self):
+            return passes_trial(self._llm, self._decoding)
+
+    generator, called, serving = None, [], ThreadPoolExecutor(1)
     while True:
         message = connection.recv()
         try:
             if generator is None:
                 folder, policy, options = message
-                generator, answer = Generator(folder, policy, threads=1, **options), os.getpid()
+                generator, answer = Generator(folder, policy, **{"threads": 1} | options), os.getpid()
             else:
                 method, args, kwargs = message
-                answer = getattr(generator, method)(*args, **kwargs)
+                call = partial(getattr(generator, method), *args, **kwargs)
+                answer = serving.submit(call).result() if method in SERVING else call()
         except Exception as error:
             traceback.print_exc()
             answer = error

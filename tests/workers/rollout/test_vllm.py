@@ -1,12 +1,13 @@
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +22,7 @@ from transformers import AutoModelForCausalLM
 from stepwell.configs.policy import GenerationConfig, PolicyConfig, SamplingConfig
 from stepwell.errors import BadInput, DataLost, RunFailed
 from stepwell.records.ranks import Ranks
-from stepwell.workers.rollout.protocol import Request
+from stepwell.workers.rollout.protocol import Request, TurnRequest
 from stepwell.workers.rollout.transformers.backend import TransformersGenerator
 from stepwell.workers.rollout.vllm.check import check_vllm
 from stepwell.workers.rollout.vllm.cpu import SWITCH
@@ -52,7 +53,7 @@ SETUPS = {
         "family": "qwen3",
         "tied": False,
         "deterministic": False,
-        "generation": {"vllm_cfg": {"tensor_parallel_size": 2}},
+        "generation": {"vllm_cfg": {"tensor_parallel_size": 2}, "vllm_kwargs": {"max_num_batched_tokens": 64}},
     },
     # Prompts are read in pieces, and replies wait for a place.
     "lora": {
@@ -60,6 +61,7 @@ SETUPS = {
         "tied": True,
         "lora": LORA,
         "generation": {"batch_size": 8, "vllm_kwargs": {"max_num_batched_tokens": 48}},
+        "serves_episodes": True,
     },
 }
 
@@ -111,7 +113,8 @@ def pairs(host, tmp_path_factory):
     def pair(name):
         setup = dict(SETUPS[name])
         folder = save_tiny_model(tmp_path_factory.mktemp(name), setup.pop("family"), tied=setup.pop("tied"))
-        engines.append(Engine(host, folder, make_policy(**setup), can_sleep=True))
+        options = {"can_sleep": True, "serves_episodes": setup.pop("serves_episodes", False)}
+        engines.append(Engine(host, folder, make_policy(**setup), **options))
         return Pair(folder, engines[-1], make_trainer(folder, lora=setup.get("lora", {})))
 
     yield pair
@@ -261,6 +264,174 @@ def test_every_parameter_of_the_engine_itself_must_be_covered(pairs):
         pairs("parallel").engine.load_weights(weights, unchecked=True)
 
 
+def serve(engine, *requests):
+    for name, request in enumerate(requests):
+        engine.add_request(name, request)
+    replies = {}
+    while len(replies) < len(requests):
+        replies |= engine.step()
+    return [replies[name] for name in range(len(requests))]
+
+
+def turn(length=70, seed=0, tokens=2, **changes):
+    return replace(TurnRequest(list(range(5, 5 + length)), seed, tokens, SamplingConfig(), ()), **changes)
+
+
+def converse(engine, seed, *, episodes=6, forget=None):
+    """Episodes of three turns with random pauses, among requests that are aborted. Returns each one's replies.
+
+    With `forget`, which empties the cache, each turn is instead decoded alone.
+    """
+    timing, vocabulary = random.Random(seed), range(5, VOCAB_SIZE)
+    samplings = [SamplingConfig(), None, SamplingConfig(temperature=0.7, top_p=0.8), SamplingConfig(top_k=20)]
+    contents = [random.Random(episode) for episode in range(episodes)]
+    # Half start with the same block of the cache.
+    ids = [[*vocabulary[: 33 * (i % 2)], *contents[i].choices(vocabulary, k=1 + 5 * i % 23)] for i in range(episodes)]
+    replies = [[] for _ in range(episodes)]
+    waiting, running = set(range(episodes)), set()
+    while waiting or running:
+        for i in timing.sample(sorted(waiting), len(waiting)):
+            if timing.random() < 0.3 and not (forget and running):
+                if forget:
+                    forget()
+                engine.add_request(
+                    i, TurnRequest(ids[i], 3 * i + len(replies[i]), 4 + i % 6, samplings[i % 4], STOP_IDS)
+                )
+                waiting.remove(i)
+                running.add(i)
+        if not forget and timing.random() < 0.3:
+            engine.abort_request(episodes)
+            engine.add_request(episodes, turn(timing.randrange(1, 60), tokens=60))
+        ended = engine.step()
+        for i in ended.keys() - {episodes}:
+            replies[i].append(ended[i])
+            ids[i] = ids[i] + ended[i].ids + contents[i].choices(vocabulary, k=11)
+            running.remove(i)
+            if len(replies[i]) < 3:
+                waiting.add(i)
+    engine.abort_request(episodes)
+    return replies
+
+
+def assert_timing_changes_no_bit(engine, weights, seeds, **options):
+    assert engine.describe()["batch_invariant"] == "True"
+    alone = converse(engine, 0, forget=lambda: engine.load_weights(weights), **options)
+    for seed in seeds:
+        timed = converse(engine, seed, **options)
+        assert timed == alone
+        assert sum(reply.computed_tokens for each in timed for reply in each) < sum(
+            reply.computed_tokens for each in alone for reply in each
+        )
+
+
+def test_an_episodes_bits_depend_neither_on_arrivals_nor_on_the_cache(pairs):
+    pair = pairs("lora")
+    assert_timing_changes_no_bit(pair.engine, snapshot(pair.trainer), range(1, 4))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "ranks", "threads", "precision"),
+    [
+        ("llama", 1, 2, "float32"),
+        ("qwen2", 1, 3, "bfloat16"),
+        ("qwen3", 2, 2, "float32"),
+        ("llama", 4, 4, "float32"),
+    ],
+)
+def test_nor_with_odd_sizes_threads_ranks_and_preemption(host, tmp_path, family, ranks, threads, precision):
+    # Sizes at which torch splits a kernel between threads, and that are no multiples of a vector's.
+    sizes = {"hidden_size": 72, "intermediate_size": 2012, "vocab_size": 40_004, "head_dim": 18}
+    folder = save_tiny_model(tmp_path, family, tied=False, **sizes)
+    settings = {"vllm_cfg": {"tensor_parallel_size": ranks}, "vllm_kwargs": {"num_gpu_blocks_override": 12}}
+    policy = make_policy(settings, precision=precision)
+    with closing(Engine(host, folder, policy, threads=threads, serves_episodes=True)) as engine:
+        assert_timing_changes_no_bit(engine, load_file(folder / "model.safetensors"), range(1, 4), episodes=12)
+
+
+def test_the_kernels_for_single_replies_fail_the_trial_and_claim_no_invariance(pairs):
+    pair = pairs("plain")
+    pair.update()
+    assert not pair.engine.passes_trial()
+    assert pair.engine.describe()["batch_invariant"] == "False"
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_later_turn_computes_only_what_follows_the_cached_blocks(pairs, name):
+    pair = pairs(name)
+    pair.update()
+    first = turn(62, tokens=4, sampling=None)
+    (expected,) = pair.engine.generate([Request(first.prompt_ids, [0], 4)], None, ())[0]
+    pair.engine.load_weights(snapshot(pair.trainer))
+    (reply,) = serve(pair.engine, first)
+    assert (reply, reply.computed_tokens) == (expected, 62)
+    prompt = first.prompt_ids + reply.ids + [9] * 10
+    (later,) = serve(pair.engine, replace(first, prompt_ids=prompt))
+    assert later.computed_tokens == len(prompt) - (61 + len(reply.ids)) // 32 * 32
+    (trained,) = pair.trainer.logprobs(
+        [Sample(0, prompt, later.ids, later.logprobs, advantage=1.0)], Forward(SamplingConfig(), 1024, 256)
+    )
+    torch.testing.assert_close(torch.tensor(later.logprobs), trained, atol=1e-3, rtol=0)
+
+
+def test_each_request_has_stops_of_its_own_and_an_aborted_one_never_ends(pairs):
+    engine, request = pairs("lora").engine, turn(5, tokens=12, sampling=SamplingConfig(temperature=2))
+    (whole,) = serve(engine, request)
+    text = tiny_tokenizer().decode(whole.ids[2:5])
+    engine.add_request(9, turn(5, tokens=3))
+    engine.step()
+    engine.abort_request(9)
+    by_string, by_id, unstopped = serve(
+        engine, replace(request, stop_strings=(text,)), replace(request, stop_ids=[whole.ids[1]]), request
+    )
+    assert (by_string.ids, by_string.finish_reason) == (whole.ids[:5], "stop")
+    assert (by_id.ids, by_id.finish_reason) == (whole.ids[:2], "stop")
+    assert (unstopped, unstopped.finish_reason, len(unstopped.ids)) == (whole, "length", 12)
+    assert engine.step() == {}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_kept_weights_come_back_bit_for_bit_and_with_no_others_cache(pairs, name):
+    pair, expected = pairs(name), []
+    for version in range(3):
+        pair.update()
+        pair.engine.keep_weights(version)
+        expected += serve(pair.engine, turn())
+    assert len({tuple(reply.logprobs) for reply in expected}) == 3
+    pair.engine.drop_weights(2)
+    assert serve(pair.engine, turn())[0].ids == expected[2].ids
+    pair.engine.keep_weights(2)
+    for version in (0, 2, 1):
+        pair.engine.use_weights(version)
+        (reply,) = serve(pair.engine, turn())
+        assert (reply, reply.computed_tokens) == (expected[version], 70)
+    pair.engine.sleep()
+    with pytest.raises(KeyError):
+        pair.engine.use_weights(0)
+
+
+def test_the_same_weights_are_copied_once_and_using_them_again_is_free(pairs):
+    pair = pairs("lora")
+    engine = pair.engine
+    pair.update()
+    (first,) = serve(engine, turn())
+    engine.rank_calls()
+    for name in (1, 1, 2):
+        engine.keep_weights(name)
+    engine.use_weights(1)
+    engine.drop_weights(1)
+    assert engine.rank_calls() == ["save_shard"]
+    assert serve(engine, turn())[0].computed_tokens == 70 - 64
+    pair.update()
+    engine.use_weights(2)
+    assert serve(engine, turn()) == [first]
+    pair.update()
+    engine.rank_calls()
+    engine.keep_weights(2)
+    engine.drop_weights(2)
+    assert engine.rank_calls() == ["drop_shard", "save_shard", "drop_shard"]
+
+
 @pytest.mark.parametrize("sampling", [None, SamplingConfig()])
 def test_non_finite_logits_fail_the_run(pairs, sampling):
     pair = pairs("plain")
@@ -269,6 +440,8 @@ def test_non_finite_logits_fail_the_run(pairs, sampling):
     pair.engine.load_weights(weights)
     with pytest.raises(RunFailed, match="not finite"):
         pair.engine.generate(REQUESTS[-1:], sampling, STOP_IDS)
+    with pytest.raises(RunFailed, match="not finite"):
+        serve(pair.engine, turn(5, tokens=1, sampling=sampling))
 
 
 def family_of(engine):
@@ -391,3 +564,22 @@ def test_in_bfloat16_the_engine_takes_the_trainers_weights_after_sleep(gpu_pair)
         gpu_pair.update()
         engine.wake(with_cache=True)
         assert gpu_pair.mismatch(SamplingConfig(temperature=0.7)) < 1.1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_episodes_are_exact_across_kept_weights(tmp_path):
+    need_vllm()
+    folder = save_tiny_model(tmp_path / "model", "qwen3", head_dim=64)
+    policy = make_policy({"vllm_cfg": {"gpu_memory_utilization": 0.3}}, deterministic=True)
+    weights = load_file(folder / "model.safetensors")
+    with (
+        engine_host(tmp_path / "cache", gpu=True) as host,
+        closing(Engine(host, folder, policy, serves_episodes=True)) as engine,
+    ):
+        assert_timing_changes_no_bit(engine, weights, range(1, 4))
+        engine.keep_weights(0)
+        first = converse(engine, 4)
+        engine.load_weights({name: 2 * weight for name, weight in weights.items()})
+        assert converse(engine, 4) != first
+        engine.use_weights(0)
+        assert converse(engine, 5) == first

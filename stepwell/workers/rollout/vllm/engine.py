@@ -24,7 +24,10 @@ CPU_BLOCK_SIZE = 32
 CPU_CACHE_BYTES = 2**30
 
 
-def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can_sleep: bool) -> "LLM":
+def start_engine(
+    model_dir: Path, policy: PolicyConfig, compute: Compute, *, can_sleep: bool, batch_invariant: bool
+) -> "LLM":
+    """`batch_invariant` asks for such kernels on a CPU. On a GPU, every deterministic engine has them."""
     prepare_import()
     if compute.device.type == "cpu":
         os.environ["OMP_NUM_THREADS"] = str(compute.threads)  # for ranks in other processes
@@ -58,6 +61,8 @@ def start_engine(model_dir: Path, policy: PolicyConfig, compute: Compute, *, can
         **(_cpu_arguments(config, policy, compute) if compute.device.type == "cpu" else {}),
         **generation.vllm_kwargs,
     }
+    if batch_invariant and compute.device.type == "cpu":
+        arguments["worker_cls"] = f"{__package__}.cpu.invariant.InvariantCpuWorker"
     # The engine's own groups stay on loopback. But NCCL picks its interface once, and a broadcast may span nodes.
     interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}
     try:

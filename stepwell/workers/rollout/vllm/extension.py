@@ -14,13 +14,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import set_current_vllm_config
+from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.utils.nccl import unpinned_nccl_env
 
 from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import DataLost, RunFailed, StepwellError
 from stepwell.processes.environment import temporary_environment
+from stepwell.workers.rollout.vllm.kept import ShardCopies
 from stepwell.workers.rollout.vllm.weights import Converter
 from stepwell.workers.transfer.parking import release_cached_memory
 from stepwell.workers.transfer.receiver import open_route
@@ -76,6 +79,24 @@ class WorkerExtension:
                 raise
             return [RunFailed(f"The trainer's weights do not cover vLLM's model: {error}")]
         return []
+
+    def save_shard(self: Any, key: int) -> None:
+        if not hasattr(self, "_shard_copies"):
+            self._shard_copies = ShardCopies(self.get_model(), self.device)
+        self._shard_copies.save(key)
+
+    @torch.no_grad()
+    def restore_shard(self: Any, key: int) -> None:
+        tensors = self._shard_copies.tensors(key)
+        with set_current_vllm_config(self.vllm_config):
+            reload_weights_from_iterator(self.vllm_config, self.get_model(), tensors, is_checkpoint_format=False)
+
+    def drop_shard(self: Any, key: int) -> None:
+        self._shard_copies.drop(key)
+
+    def attention_backends(self: Any) -> list[str]:
+        layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)
+        return [layer.get_attn_backend().get_name() for layer in layers.values()]
 
     def release_cached_memory(self: Any) -> None:
         release_cached_memory(self.device)

@@ -44,7 +44,7 @@ def get_scheduler_metadata(
 def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *unused: Any
 ) -> None:
-    pages = _pages(key_cache)
+    pages = as_pages(key_cache)
     pages[slots // pages.shape[1], slots % pages.shape[1]] = torch.stack([key, value], dim=1)[: len(slots)]
 
 
@@ -67,7 +67,7 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if not causal or sliding_window > 0 or softcap or alibi_slopes is not None or sinks is not None:
         raise NotImplementedError("On a CPU, vLLM has only plain causal attention.")
-    pages = _pages(key_cache)
+    pages = as_pages(key_cache)
     _, page_size, _, key_heads, head_size = pages.shape
     for batch in batches:
         (rows, count), length = batch.tokens.shape, batch.mask.shape[-1]
@@ -80,10 +80,10 @@ def cpu_attention_with_kv_cache(
         output[batch.tokens] = attended.unflatten(2, (count, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def _pages(key_cache: Tensor) -> Tensor:
+def as_pages(key_cache: Tensor) -> Tensor:
     """The memory of both caches as (blocks, tokens, key or value, heads, head size).
 
-    Only this file looks inside a block, and in this order a sequence is gathered with one copy.
+    Only our kernels look inside a block, and in this order a sequence is gathered with one copy.
     """
     blocks, heads, tokens, size = key_cache.shape
     strides = (key_cache.stride(0), 2 * heads * size, heads * size, size, 1)

@@ -43,7 +43,8 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         cls.stop_spinning()
-        vllm_config.parallel_config.worker_cls = f"{__package__}.worker.TorchCpuWorker"
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.TorchCpuWorker"
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(vllm_config)
         # vLLM insists on spawning so that it can bind threads to cores, which we leave to the system.
