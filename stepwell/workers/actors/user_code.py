@@ -104,7 +104,7 @@ def _episode_code(env: EnvConfig) -> list[str]:
                 specs.append(f"{word}:__main__")
             elif before == "-m" and command.cwd and all(part.isidentifier() for part in word.split(".")):
                 module = Path(command.cwd, *word.split("."))
-                for file in filter(os.path.isfile, (f"{module}.py", module / "__main__.py")):
+                for file in filter(Path.is_file, (module.with_suffix(".py"), module / "__main__.py")):
                     specs += [f"{file}:__main__", f"{command.cwd}:{word}"]
     return specs
 

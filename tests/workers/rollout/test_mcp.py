@@ -297,6 +297,14 @@ def test_a_server_that_never_answers_is_refused_and_ended(tmp_path):
     assert is_gone(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.extended
+def test_a_command_that_refuses_the_older_handshake_gets_the_newer(tmp_path):
+    refusal = json.dumps({"jsonrpc": "2.0", "id": 1, "error": {"code": -32601, "message": "no"}})
+    script = f"[ -e refused ] && exec \"$@\"; touch refused; read request; echo '{refusal}'; cat > /dev/null"
+    with Running(a={"command": ["sh", "-c", script, "sh", *COMMAND["command"]], "cwd": str(tmp_path)}) as running:
+        assert running.call("echo", text="new") == "new"
+
+
 def test_without_the_sdk_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(BadInput, match="`mcp` extra"), Running(a=COMMAND):

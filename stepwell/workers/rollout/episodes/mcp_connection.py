@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from contextlib import AsyncExitStack
 from typing import Any
 
 from mcp import Client, MCPError, types
@@ -93,15 +94,12 @@ class Connection:
         return f"{reason or self._failure}." + (f" The end of its stderr:\n{tail}" if tail else "")
 
     async def _live(self) -> None:
-        if self._config.url:
-            transport = by_url(self._config, lambda: self._client is not None)
-        else:
-            transport = by_command(self._key, self._config, self._keep_tail)
         try:
             async with (
                 asyncio.timeout(self._startup_s if self.is_usable else 0) as self._deadline,
-                Client(transport, cache=None, validate_tool_results=False) as self._client,
+                AsyncExitStack() as stack,
             ):
+                self._client = await self._open(stack)
                 self._deadline.reschedule(None)
                 self._settled.set()
                 await self._closing.wait()
@@ -113,13 +111,30 @@ class Connection:
             self._closing.set()
             self._settled.set()
 
+    async def _open(self, stack: AsyncExitStack) -> Client:
+        """A command gets the older handshake first: version 1 of the SDK logs pages of errors at the newer one."""
+
+        async def enter(transport: Any, mode: str) -> Client:
+            return await stack.enter_async_context(
+                Client(transport, mode=mode, cache=None, validate_tool_results=False)
+            )
+
+        if self._config.url:
+            return await enter(by_url(self._config, lambda: self._client is not None), "auto")
+        try:
+            return await enter(by_command(self._key, self._config, self._keep_tail), "legacy")
+        except Exception as error:
+            if not _is_refusal(_first(error)):
+                raise
+        return await enter(by_command(self._key, self._config, self._keep_tail), "auto")
+
     async def _send_ping(self) -> bool:
         try:
             if not self._client or not self.is_usable:
                 return False
             await self._client.session.send_ping()
         except Exception as error:  # the newest protocol has no ping, but a refusal is an answer too
-            return isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError)
+            return _is_refusal(error)
         finally:
             self._stalled_s, self._ping = self.stalled_s, None
         return True
@@ -128,9 +143,16 @@ class Connection:
         self._stderr = (self._stderr + chunk)[-_TAIL:]
 
 
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = _first(error)
     if isinstance(error, ConnectionClosedError) and error.__cause__:
         error = error.__cause__
     is_about_headers = type(error).__name__ == "LocalProtocolError"  # whose text quotes the header's value
@@ -147,7 +169,7 @@ def _as_text(result: types.CallToolResult) -> str:
 def _block_as_text(block: types.ContentBlock) -> str:
     match block:
         case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
+            return str(text)
         case types.ResourceLink(uri=uri) | types.EmbeddedResource(resource=types.BlobResourceContents(uri=uri)):
             return f"[resource: {uri}]"
     return f"[{block.type}: {getattr(block, 'mime_type', '')}]"

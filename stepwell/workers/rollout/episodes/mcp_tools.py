@@ -94,7 +94,7 @@ class McpTools:
 
 def _check_settings(name: str, config: McpServerConfig) -> None:
     key, settings = f"env.mcp_servers.{name}", config.model_dump(mode="json")
-    parts = {
+    parts: dict[str, Any] = {
         f"{field}.{each}": {field: {each: value}}
         for field in ("env", "headers")
         for each, value in settings[field].items()
