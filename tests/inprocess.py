@@ -102,8 +102,24 @@ class Actor:
         if sender := getattr(worker, "_weight_sender", None):
             sender._close()
         getattr(getattr(getattr(worker, "backend", None), "_receiver", None), "close", lambda: None)()
+        if scheduler := getattr(worker, "_scheduler", None):
+            scheduler.has_cache = False  # so it starts no more replies
+        if (engine := getattr(worker, "_engine", None)) and not vars(self).setdefault("is_closed", False):
+            self.is_closed = True
+            for key in list(worker._queue._draws):
+                worker._thread.run(worker._queue.drop(key))
+            worker._thread.run(close_engine(engine))
         if service := getattr(worker, "_service", None):
             service.__exit__()
+
+
+async def close_engine(engine):
+    """What the end of the episode worker's process would do."""
+    if engine._pool:
+        engine._pool.forks.close()
+        engine._pool.forks._start = None
+    for each in filter(None, (engine._endpoint, engine._mcp)):
+        await each.close()
 
 
 class StoreShards(list):

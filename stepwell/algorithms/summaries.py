@@ -22,9 +22,11 @@ def summarise_rollouts(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, fl
         **{f"datasets/{name}/reward": _mean(own["reward"]) for name, own in _by_dataset(tags).items()},
         "truncation_rate": _mean(reason == "length" for reason in tags["finish_reason"]),
         "unscorable_rate": _mean(reward is None for reward in tags["reward"]),
-        "timeout_rate": _mean(tags["timed_out"]),
+        "timeout_rate": _mean(map(bool, tags["timed_out"])),
         "mean_gen_tokens_per_sample": _mean(generated_lengths(tags, reply_lengths)),
         "mean_turns": _mean(tags.get("turns", ())),
+        "mean_tool_calls": _mean(tags.get("tool_calls", ())),
+        "episode_failure_rate": _mean(each in ("timeout", "error", "crash") for each in tags.get("ending", ())),
         "prompts": len(set(tags["group"])),
     }
     return {f"train/{name}": value for name, value in metrics.items() if value is not None}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.cli.capture import capture_output
 from stepwell.cli.text import one_line, printable, table
+from stepwell.configs.env import EnvConfig
 from stepwell.configs.loader import load_recipe
 from stepwell.tasks.callbacks import Callback
 
@@ -45,6 +46,8 @@ def check(args: Namespace) -> None:
     print(f"Prompts     {lengths} tokens; none is too long for {recipe.policy.max_total_sequence_length}")
     steps = last_by_epochs(recipe, staged.inputs)
     print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
+    if "episodes" in found:
+        print(f"Episodes    {_episodes(recipe.env, **found['episodes'])}")
     if choice and choice.summary:
         print(f"GPUs        {choice.summary}")
     if len(prompt := example["prompt"]) > 2 * _SHOWN:
@@ -66,6 +69,15 @@ class _Warnings(Callback):
 
     def warn(self, text: str) -> None:
         self._found.append(text)
+
+
+def _episodes(env: EnvConfig, tools: list[str], is_async: bool) -> str:
+    text = f"{env.concurrency} at once" + ("" if is_async or env.concurrency == 1 else ", each in a process of its own")
+    if tools:
+        text += f", with the tools {one_line(', '.join(tools), 300)}"
+    if env.tools and not env.max_concurrency:
+        text += ". Unless their calls share state, env.max_concurrency=64 is much faster"
+    return text
 
 
 def _choose_for_this_machine(staged: "Staged", found: dict[str, Any]) -> "Choice | None":

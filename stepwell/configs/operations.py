@@ -97,11 +97,13 @@ class DeadlinesConfig(Section):
     collective: float = Field(900, gt=0)
     """Seconds that one rank may wait for the others in a collective operation."""
     generator: float = Field(14400, gt=0)
-    """Seconds that a generator may take for one batch of replies, or for 256 validation rows."""
+    """Seconds that a generator may take for one batch of replies, for 256 validation rows, or for an episode's token."""
     reference: float = Field(14400, gt=0)
     """Seconds that the reference model may take for one batch's logprobs."""
     scorer: float = Field(1800, gt=0)
     """Seconds that a scorer may take for one batch's rewards."""
+    episode_worker: float = Field(600, gt=0)
+    """Seconds that one call from the driver to the episode worker may take. No call lasts as long as an episode."""
     store: float = Field(600, gt=0)
     """Seconds that one call from the driver to the data plane's store may take."""
 

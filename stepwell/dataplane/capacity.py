@@ -19,6 +19,8 @@ def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: 
     config = recipe.algorithm
     validation_rows = min(validation_rows, config.max_val_samples or validation_rows)
     samples = config.max_samples_per_step + validation_rows * config.val_num_generations_per_prompt
+    # Episodes are stored whole for their rewards, and as rows, of which an agent may give several.
+    samples *= 8 if recipe.env.has_agent else 2 if recipe.env.has_episodes else 1
     batches = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length * _BYTES_PER_TOKEN
     weights = _published_parameters(recipe, model_dir) * (2 if recipe.policy.precision == "bfloat16" else 4)
     # Pickled weights have no header to read. In fp32 they take at most twice their files' size.

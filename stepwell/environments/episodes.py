@@ -1,74 +1,97 @@
-"""Multi-turn rollouts: tools, an environment, or both respond to each of the model's replies."""
+"""The user's side of episodes, imported and ready to be called: tools and an environment, or an agent."""
 
-import copy
 import inspect
 import math
+from collections.abc import Callable
 from numbers import Real
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepwell.configs.env import EnvConfig
+from stepwell.configs.recipe import Recipe
+from stepwell.environments import awaiting
+from stepwell.environments.agents import AgentResult, AgentTask, FunctionAgent, ProgramAgent
 from stepwell.environments.cells import BadRow
-from stepwell.environments.functions import call_user, import_named
+from stepwell.environments.functions import arguments_by_name, import_named, user_traceback
 from stepwell.environments.messages import Messages, as_messages
 from stepwell.environments.rows import Row
-from stepwell.environments.tools import Toolbox
-from stepwell.errors import BadInput, RunFailed
+from stepwell.environments.tools import Toolbox, ToolResult
+from stepwell.errors import BadInput, RewardRaised, RunFailed
+
+_MAX_CHARACTERS_PER_TOKEN = 128
 
 
-class EnvironmentSpec:
-    """A recipe's tools and environment."""
+class StepResult(NamedTuple):
+    observation: str | None
+    """None once the episode is over."""
+    reward: float
 
-    def __init__(self, env: EnvConfig) -> None:
-        modules: dict[str, ModuleType] = {}
-        self.toolbox = Toolbox([import_named(spec, "env.tools", modules) for spec in env.tools])
-        self.kind = import_named(env.environment, "env.environment", modules, "class") if env.environment else None
-        if self.kind and not all(callable(getattr(self.kind, name, None)) for name in ("reset", "step")):
+
+class EpisodeCode:
+    """Each episode has its own instance of the environment, under a key that the caller chooses."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        env, modules = recipe.env, dict[str, ModuleType]()
+        tools = [import_named(spec, "env.tools", modules) for spec in env.tools]
+        self.toolbox = Toolbox(tools)
+        self._kind = import_named(env.environment, "env.environment", modules, "class") if env.environment else None
+        methods = [getattr(self._kind, name, None) for name in ("reset", "step")] if self._kind else []
+        if not all(map(callable, methods)):
             raise BadInput(f"env.environment: {env.environment} must be a class with the methods reset and step.")
-        self.is_multi_turn = bool(env.tools or env.environment)
+        agents = [import_named(env.agent, "env.agent", modules)] if env.agent else []
+        self.agent: FunctionAgent | ProgramAgent | None = None
+        if env.has_agent:
+            self.agent = FunctionAgent(agents[0], recipe.extra) if agents else ProgramAgent(env)
+        self.is_async = all(map(inspect.iscoroutinefunction, [*tools, *methods, *agents]))
+        self._longest = _MAX_CHARACTERS_PER_TOKEN * recipe.policy.max_total_sequence_length
+        self._environments: dict[int, Any] = {}
 
-
-class Episode:
-    """One conversation, with its own instance of the environment."""
-
-    def __init__(self, env_spec: EnvironmentSpec, row: Row, seed: int, where: str) -> None:
-        self._toolbox, self._where = env_spec.toolbox, where
-        self._environment = call_user(env_spec.kind, where) if env_spec.kind else None
-        self.prompt = self._reset(row, seed) or row.prompt if self._environment is not None else row.prompt
-        self.reward = 0.0
-
-    def step(self, reply: str) -> Messages:
-        """The response to a reply, or [] once the episode is over. A tool call does not reach the environment."""
-        if results := self._toolbox.answer(reply):
-            return [{"role": "tool", "content": result} for result in results]
-        if self._environment is None:
-            return []
-        match outcome := call_user(self._environment.step, self._where, reply):
-            case (observation, reward, done) if _is_finite(reward) and (done or isinstance(observation, str)):
-                self.reward += float(reward)
-                return [] if done else [{"role": "user", "content": observation}]
-        raise RunFailed(
-            f"the environment's step returned {outcome!r:.80} on {self._where}. "
-            "It must return (text, a finite reward, whether it is over)."
-        )
-
-    def _reset(self, row: Row, seed: int) -> str | Messages | None:
+    async def reset(self, key: int, row: Row, seed: int, where: str) -> str | Messages:
+        """The episode's prompt."""
+        if not self._kind:
+            return row.prompt
+        self._environments[key] = environment = await _call(self._kind, where)
         offered = {**row.columns, "prompt": row.prompt, "answer": row.answer, "seed": seed}
-        parameters = inspect.signature(reset := self._environment.reset).parameters.values()  # type: ignore[union-attr]
-        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        if missing := [each.name for each in named if each.default is each.empty and each.name not in offered]:
-            raise BadInput(
-                f"{self._where}: has no column {missing[0]!r}, which reset asks for. There are {', '.join(offered)}."
-            )
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            offered = {each.name: offered[each.name] for each in named if each.name in offered}
-        prompt = call_user(reset, self._where, **copy.deepcopy(offered))
+        prompt = await _call(environment.reset, where, **arguments_by_name(environment.reset, offered, where, "reset"))
         if not isinstance(prompt, str | list | None):
             raise BadInput(f"the environment's reset returned {prompt!r:.80}. It must return text, messages or None.")
         try:
-            return as_messages(prompt) or prompt
+            return as_messages(prompt) or prompt or row.prompt
         except BadRow as error:
-            raise BadInput(f"{self._where}: in what the environment's reset returned, {error}") from None
+            raise BadInput(f"{where}: in what the environment's reset returned, {error}") from None
+
+    async def step(self, key: int, reply: str, where: str) -> StepResult:
+        match outcome := await _call(self._environments[key].step, where, reply):
+            case (observation, reward, done) if _is_finite(reward) and (done or isinstance(observation, str)):
+                return StepResult(None if done else self._as_text(observation), float(reward))
+        raise RunFailed(
+            f"the environment's step returned {outcome!r:.80} on {where}. "
+            "It must return (text, a finite reward, whether it is over)."
+        )
+
+    async def close(self, key: int) -> None:
+        self._environments.pop(key, None)
+
+    async def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        result = await self.toolbox.call(name, arguments)
+        return result._replace(text=self._as_text(result.text))
+
+    async def run_agent(self, task: AgentTask) -> AgentResult:
+        assert self.agent
+        reward, text, error = await self.agent.run(task)
+        return AgentResult(reward, text and self._as_text(text), error and self._as_text(error))
+
+    def _as_text(self, text: str) -> str:
+        """Cut where it has long ceased to fit a conversation, and without lone surrogates, which have no encoding."""
+        return text[: self._longest].encode(errors="replace").decode()
+
+
+async def _call(function: Callable[..., Any], where: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method of the user's environment. An exception is retried, as a reward's is."""
+    try:
+        return await awaiting.settle(function(*args, **kwargs))
+    except (Exception, SystemExit) as error:
+        trace = user_traceback(error, __file__, awaiting.__file__)
+        raise RewardRaised(f"{function.__qualname__} raised {type(error).__name__} on {where}\n{trace}") from None
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,6 +1,6 @@
-"""Imports and calls the rewards, tools and environments that a recipe names."""
+"""Imports the rewards, tools, environments and agents that a recipe names."""
 
-import asyncio
+import copy
 import difflib
 import importlib
 import inspect
@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from stepwell.environments import user_files
-from stepwell.errors import BadInput, RewardRaised
+from stepwell.errors import BadInput
 
 BUILT_IN_REWARDS = {
     "math": "stepwell.environments.math_reward:Math",
@@ -77,18 +77,17 @@ def _describe_import_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{remedy}"
 
 
-def run_sync(result: Any) -> Any:
-    """Runs a coroutine to its end and passes any other value through, so that plain and async functions both work."""
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-
-def call_user(function: Callable[..., Any], where: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a method of the user's environment. An exception is retried, as a reward's is."""
-    try:
-        return run_sync(function(*args, **kwargs))
-    except (Exception, SystemExit) as error:
-        trace = user_traceback(error, __file__)
-        raise RewardRaised(f"{function.__qualname__} raised {type(error).__name__} on {where}\n{trace}") from None
+def arguments_by_name(function: Callable[..., Any], offered: dict[str, Any], where: str, label: str) -> dict[str, Any]:
+    """Copies of the `offered` values that the function names, or of all if it takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    if missing := [each.name for each in named if each.default is each.empty and each.name not in offered]:
+        raise BadInput(
+            f"{where}: has no column {missing[0]!r}, which {label} asks for. There are {', '.join(offered)}."
+        )
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        offered = {each.name: offered[each.name] for each in named if each.name in offered}
+    return copy.deepcopy(offered)
 
 
 def user_traceback(error: BaseException, *callers: str) -> str:

@@ -4,7 +4,6 @@ They run on its main thread, which signal-based timeouts need. It lives until a 
 """
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,17 +13,13 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 from stepwell.configs.env import EnvConfig
-from stepwell.environments.output import Output, OutputLimit
+from stepwell.environments.output import Output
+from stepwell.environments.process_tree import OUTPUT_LIMIT, describe_exit, exit_with_parent, kill_process_tree
 from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.reward_function import CallsStarted, SampleScore
 from stepwell.environments.rewards import Rewards, as_tags
 from stepwell.errors import BadInput, RewardRaised, StepwellError
-
-OUTPUT_LIMIT = OutputLimit(lines=50_000, mebibytes=64)
-"""How much one call of a reward function may print."""
 
 
 class Grader:
@@ -52,7 +47,7 @@ class Grader:
 
     def close(self) -> None:
         if self._process.returncode is None:
-            _kill_process_tree(self._process.pid)
+            kill_process_tree(self._process.pid)
             self._process.communicate()
             self._connection.close()
             self._output.finish()
@@ -70,7 +65,7 @@ class Grader:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        output.start(on_flood=partial(_kill_process_tree, process.pid) if self._is_trial else None)
+        output.start(on_flood=partial(kill_process_tree, process.pid) if self._is_trial else None)
         self._connection = Connection(ours.detach())
         self._connection.send((self._env, self._extra, sys.path))
 
@@ -117,32 +112,8 @@ class Grader:
                     f"reward {label} printed more than the limit of {OUTPUT_LIMIT} in one call, on {where}. Look for "
                     f"a loop that does not end, or print less. Its last line was {self._output.last_line!r}."
                 ) from None
-            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise RewardRaised(f"the process of reward {label} died ({how}) on {where}") from None
+            raise RewardRaised(f"the process of reward {label} died ({describe_exit(code)}) on {where}") from None
         return calls
-
-
-def _kill_process_tree(leader: int) -> None:
-    """Kills descendants that have left the leader's process group, and then the group, which holds any orphans."""
-    with suppress(psutil.Error):
-        for process in psutil.Process(leader).children(recursive=True):
-            with suppress(psutil.Error, ProcessLookupError):
-                if os.getpgid(process.pid) != leader:
-                    process.kill()
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
-
-
-def _exit_with_parent(connection: Connection) -> None:
-    """The parent's exit closes our standard input. A forked watchdog waits for that: a thread would need the GIL."""
-    leader = os.getpid()
-    os.set_inheritable(connection.fileno(), False)
-    os.register_at_fork(after_in_child=connection.close)  # or the parent would not notice our death
-    if os.fork() == 0:
-        os.read(0, 1)
-        _kill_process_tree(leader)
-        os._exit(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def _serve(connection: Connection) -> None:
@@ -163,7 +134,7 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     _parent = Connection(int(sys.argv[1]))
-    _exit_with_parent(_parent)
+    exit_with_parent(_parent)
     with suppress(EOFError, ConnectionError):
         _serve(_parent)
-    _kill_process_tree(os.getpid())
+    kill_process_tree(os.getpid())

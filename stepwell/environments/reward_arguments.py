@@ -53,9 +53,12 @@ class Completion:
     finish_reason: str = "stop"
     turns: Sequence[dict[str, Any]] = ()
     """In a conversation of several turns, the messages after the prompt."""
-    environment_reward: float = 0.0
+    environment_reward: float | None = 0.0
+    """None if an agent returned no number."""
     reply_prefix: str = ""
     """The start of the assistant's turn that the prompt already held, such as a `<think>` of the chat template."""
+    is_from_agent: bool = False
+    """`text` is then the agent's answer, and stands for the whole episode where a reward asks for messages."""
 
     @property
     def where(self) -> str:
@@ -78,17 +81,19 @@ class Completion:
     def arguments(self, completion_format: str = "auto") -> dict[str, Any]:
         """Every value that a reward function may ask for, by argument name."""
         row, prompt, as_messages = self.row, self.row.prompt, completion_format == "messages"
-        turns = list(self.turns) or [{"role": "assistant", "content": self.text}]
+        reply = [{"role": "assistant", "content": self.text}]
+        turns = list(self.turns) or reply
+        messages = reply if self.is_from_agent else turns
         if as_messages and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        as_given = self.text if isinstance(prompt, str) or completion_format == "text" else turns
+        as_given = self.text if isinstance(prompt, str) or completion_format == "text" else messages
         return {
             "data_source": self.source,
             "extra_info": None,
             "reply_prefix": self.reply_prefix,
             **row.columns,
             **dict.fromkeys(("prompt", "prompts"), prompt),
-            "completion": turns if as_messages else self.text,
+            "completion": messages if as_messages else self.text,
             "solution_str": self.text,
             "ground_truth": self.ground_truth,
             "answer": row.answer,

@@ -2,16 +2,18 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from stepwell.environments.functions import run_sync
+from stepwell.environments.awaiting import settle
 from stepwell.errors import BadInput
 
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+
+class ToolResult(NamedTuple):
+    text: str
+    is_error: bool = False
 
 
 class Toolbox:
@@ -34,23 +36,19 @@ class Toolbox:
             described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}
             self.schemas.append({"type": "function", "function": described})
 
-    def answer(self, reply: str) -> list[str]:
-        """The result of each call in the reply. A call that fails gets its error, for the model to learn from."""
-        is_bare = reply.lstrip().startswith('{"name"')  # as Llama writes a call
-        calls = _CALL.findall(reply) or [reply] * is_bare
-        return [self._call(text) for text in calls if self._tools]
-
-    def _call(self, text: str) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        """A call that fails gets its error as its result, for the model to learn from."""
         try:
-            call = json.loads(text)
-            name, arguments = str(call["name"]), call.get("arguments", call.get("parameters", {}))
-            arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return 'Error: a call is JSON, such as {"name": "...", "arguments": {...}}.'
-        if name not in self._tools:
-            return f"Error: there is no such tool. There are: {', '.join(self._tools)}."
-        try:
-            result = run_sync(self._tools[name].validate_python(arguments))
-            return result if isinstance(result, str) else json.dumps(result, default=str)
+            result = await settle(self._tools[name].validate_python(arguments))
+            return ToolResult(
+                result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
+            )
         except (Exception, SystemExit) as error:
-            return f"Error: {type(error).__name__}: {str(error).partition('For further information')[0].strip()}"
+            message = str(error).partition("For further information")[0].strip()
+            return ToolResult(f"Error: {type(error).__name__}: {message}", is_error=True)
+
+
+def join_tools(own: list[dict[str, Any]], of_servers: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    if shared := {tool["function"]["name"] for tool in own} & {tool["function"]["name"] for tool in of_servers}:
+        raise BadInput(f"env.tools and env.mcp_servers both have a tool named {min(shared)}. Rename or leave out one.")
+    return [*own, *of_servers]

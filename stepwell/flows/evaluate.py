@@ -33,7 +33,7 @@ from stepwell.tasks.recoveries import record_recoveries
 from stepwell.tasks.rollout import score_validation_rows
 from stepwell.tasks.run import Run
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.roles import RoleName
+from stepwell.workers.cluster.roles import RoleName, sampling_roles
 
 
 class Evaluation(BaseModel, frozen=True):
@@ -88,7 +88,7 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
         staged.preflight(cluster_has_gpus=cluster.has_gpus())
         files.link_tree(staged.data, journal.data)
         journal.logs.mkdir()
-        roles: set[RoleName] = {"store", "generator", "scorer"}
+        roles: set[RoleName] = {"store", "scorer", *sampling_roles(recipe)}
         choice = choose_defaults(staged, cluster.hardware(recipe), callbacks, roles)
         recipe = choice.recipe
         if choice.summary:

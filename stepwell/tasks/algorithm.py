@@ -11,6 +11,7 @@ from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.records.schema import Commit
 from stepwell.workers.cluster.roles import RoleName
+from stepwell.workers.rollout.groups import Draw
 
 if TYPE_CHECKING:
     from stepwell.tasks.run import Run
@@ -37,9 +38,13 @@ class Algorithm(ABC):
     def roles(self, recipe: Recipe) -> set[RoleName]:
         """The workers that it needs besides the trainer, the scorer and the store."""
 
+    def first_draw(self, run: "Run", step: int, version: Version) -> Draw:
+        """For an algorithm with episodes: those that `collect` will ask for first, so that they can start earlier."""
+        raise NotImplementedError
+
     @abstractmethod
     def collect(self, run: "Run", step: int, version: Version) -> Collected:
-        """Puts the batch of `step` into the data plane, from the rows after `run.journal.cursor_after(step - 1)`."""
+        """Puts the batch of `step` into the data plane, from the rows that `run.plan.train_rows` names."""
 
     @abstractmethod
     def validate(self, run: "Run", version: Version) -> tuple[KVBatchMeta, dict[str, float]]:

@@ -1,5 +1,7 @@
 """The callbacks through which a run reports to its views: the terminal, MLflow and its Prefect page."""
 
+from collections.abc import Callable
+
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
 
@@ -27,6 +29,19 @@ class Callback:
 
     def on_checkpoint(self, step: int) -> None:
         pass
+
+
+class RareWarnings:
+    """Gives each kind of warning at most once in 50 steps."""
+
+    def __init__(self, callback: Callback, step: Callable[[], int]) -> None:
+        self._callback, self._step = callback, step
+        self._next_step: dict[str, int] = {}
+
+    def warn(self, kind: str, text: str) -> None:
+        if (step := self._step()) >= self._next_step.get(kind, 0):
+            self._next_step[kind] = step + 50
+            self._callback.warn(text)
 
 
 class CallbackList(Callback):

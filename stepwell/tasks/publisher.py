@@ -30,7 +30,10 @@ class WeightPublisher:
     def sync(self, version: Version) -> None:
         """Does nothing if the generators have the version, so a phase that may have replaced one can call this."""
         trainer, generators = self._fleet.trainer, self._fleet.generators
-        if all(adopted := generators.each(lambda generator: generator.adopt(version))):
+        recipe = self._fleet.setup.recipe
+        lag = recipe.algorithm.lag if recipe.env.has_episodes else 0  # single replies are done before the next sync
+        keep_from = max(self._attempts.step - 1, version.number) - lag if lag else None
+        if all(adopted := generators.each(lambda generator: generator.adopt(version, keep_from))):
             return
         self._residency.enter("sync")
         if not self._published or self._published[0] != version:
@@ -41,6 +44,11 @@ class WeightPublisher:
             trainer.publish(version, prefix)
             self._published = version, prefix
         generators.as_one.pull(*self._published)
+
+    def held(self) -> dict[int, Version]:
+        """The trainer's versions that every generator holds, by number."""
+        versions = set.intersection(*self._fleet.generators.each(lambda generator: generator.versions()))
+        return {each.number: each for each in versions - {Version.as_loaded(self._fleet.setup.inputs.model.revision)}}
 
     def forget(self) -> None:
         """The store is about to drop the published version."""

@@ -41,6 +41,8 @@ def record_conditions(run: Run) -> None:
         declare_inexact(run, ", ".join(changes), facts)
     elif "False" in (facts["deterministic"], facts.get("generator deterministic")):
         declare_inexact(run, "kernels are not deterministic (policy.deterministic)", facts)
+    elif run.recipe.env.has_episodes and facts["generator batch_invariant"] == "False":
+        declare_inexact(run, "this generator's replies to episodes depend on their timing", facts)
     else:
         run.journal.conditions.append(Conditions(facts=facts))
 

@@ -5,7 +5,7 @@ from stepwell.records.batches import DamagedBatch
 from stepwell.records.checkpoints import DamagedCheckpoint
 from stepwell.records.retention import beyond_repair
 from stepwell.records.views import write_roster
-from stepwell.tasks.batches import collect, unsealed_steps
+from stepwell.tasks.batches import collect, sampled_from, unsealed_steps
 from stepwell.tasks.checkpoint import make_up_checkpoint
 from stepwell.tasks.commit import clear_store
 from stepwell.tasks.phase import phase
@@ -16,15 +16,22 @@ from stepwell.tasks.run import Run
 def restore(run: Run, committed: int, *, will_train: bool = True) -> Version:
     """Brings the trainer to version `committed`, and returns it.
 
-    Batch n is always sampled from version max(0, n - 1 - lag). A fork or an extended run has no earlier step that
-    prefetched its first batch, so that is collected here, on the way. After a retry that has nothing left to sample,
-    the trainer may already hold the next version: it stays there, and that version is returned.
+    Batches ahead are sampled from older versions. After a fault, and in a fork or an extended run, the trainer passes
+    through those on its way: single replies are collected there and then, and for episodes the generators keep each
+    version. After a retry that has nothing left to sample, the trainer may already hold the next version: it stays
+    there, and that version is returned.
     """
     unsealed = unsealed_steps(run, committed + 1, committed + 1 + run.lag) if will_train else []
     if not (unsealed and run.algorithm.is_on_policy):
         return _restore_trainer(run, committed, will_sample=False)
-    while unsealed and (older := max(0, unsealed[0] - 1 - run.lag)) < committed:
-        collect(run, unsealed.pop(0), _restore_trainer(run, older, will_sample=True))
+    if run.recipe.env.has_episodes:
+        needed = {sampled_from(run, step) for step in unsealed} - {committed}
+        held = run.publisher.held() if needed and run.fleet.all_answer("generator") else {}
+        for older in sorted(needed - held.keys()):
+            sync_weights(run, _restore_trainer(run, older, will_sample=True))
+    else:
+        while unsealed and (older := sampled_from(run, unsealed[0])) < committed:
+            collect(run, unsealed.pop(0), _restore_trainer(run, older, will_sample=True))
     return _restore_trainer(run, committed, will_sample=bool(unsealed))
 
 
@@ -59,7 +66,7 @@ def reconcile(run: Run, number: int, will_sample: bool) -> Version:
     record_conditions(run)
     version = run.fleet.trainer.receipt().version
     if will_sample and version.number > number:  # the trainer is ahead of the version to sample from
-        version = _held_by_generators(run, number) or _replace_trainer(run, number)
+        version = run.publisher.held().get(number) or _replace_trainer(run, number)
     if version.number < number:
         run.residency.enter("training")
         version = _load_newest_checkpoint(run, version, number)
@@ -69,11 +76,6 @@ def reconcile(run: Run, number: int, will_sample: bool) -> Version:
     run.fleet.trainer.prepare_checkpoints()
     record_recoveries(run)
     return version
-
-
-def _held_by_generators(run: Run, number: int) -> Version | None:
-    held, *others = set(run.fleet.generators.each(lambda generator: generator.version()))
-    return held if held and held.number == number and not others else None
 
 
 def _replace_trainer(run: Run, number: int) -> Version:

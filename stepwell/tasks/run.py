@@ -6,7 +6,7 @@ from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.plan import Plan
 from stepwell.tasks.algorithm import Algorithm
 from stepwell.tasks.attempts import Attempts
-from stepwell.tasks.callbacks import CallbackList
+from stepwell.tasks.callbacks import CallbackList, RareWarnings
 from stepwell.tasks.publisher import WeightPublisher
 from stepwell.tasks.residency import Residency
 from stepwell.tasks.timer import StepTimer
@@ -30,6 +30,7 @@ class Run:
         self.fleet: Final = fleet
         self.callbacks: Final = callbacks
         self.attempts: Final = Attempts(plan.recipe.recovery.max_attempts, callbacks)
+        self.warnings: Final = RareWarnings(callbacks, lambda: self.attempts.step)
         self.timer: Final = StepTimer()
         self.residency: Final = Residency(fleet, self.timer)
         self.publisher: Final = WeightPublisher(fleet, self.residency, self.attempts, callbacks)

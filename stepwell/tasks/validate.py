@@ -4,6 +4,7 @@ from stepwell.dataplane.weights import Version
 from stepwell.records.identity import validation_method
 from stepwell.records.schema import Validation
 from stepwell.tasks.batches import samples_to_show
+from stepwell.tasks.episodes import forget_episodes
 from stepwell.tasks.phase import phase
 from stepwell.tasks.run import Run
 
@@ -23,6 +24,7 @@ def validate(run: Run, version: Version) -> None:
     method = validation_method(run.recipe, run.inputs)
     record = Validation(step=step, method=method, metrics=metrics, shown=samples_to_show(run, batch))
     run.journal.validations.write(step, record)
+    forget_episodes(run, "validation", step)
     run.callbacks.on_validation(record)
     planned = run.plan.last_step
     run.plan.update_last_step(step)

@@ -69,8 +69,8 @@ class Format(BuiltIn):
         return float(any(self.pattern.fullmatch((start + completion).strip()) for start in starts))
 
 
-def environment(environment_reward: float) -> float:
-    """The sum of the rewards that `env.environment` gave during the conversation."""
+def environment(environment_reward: float | None) -> float | None:
+    """The sum of the rewards that `env.environment` gave during the episode, or the number that an agent returned."""
     return environment_reward
 
 

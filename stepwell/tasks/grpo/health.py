@@ -51,7 +51,8 @@ def step_warnings(journal: Journal, recipe: Recipe, commit: Commit) -> Iterator[
     if timed_out := commit.metrics.get("train/timeout_rate"):
         text = f"{timed_out:.0%} of the replies are unscorable, because a reward took longer than env.timeout_s."
         yield "timeouts", text
-    if (refused := commit.metrics.get("train/unscorable_rate", 0) - (timed_out or 0)) >= _UNSCORABLE_LIMIT:
+    explained = (timed_out or 0) + commit.metrics.get("train/episode_failure_rate", 0)
+    if (refused := commit.metrics.get("train/unscorable_rate", 0) - explained) >= _UNSCORABLE_LIMIT:
         yield "unscorable", f"{refused:.0%} of the replies are unscorable. {UNSCORABLE}"
 
 

@@ -1,6 +1,5 @@
 """What the driver and the models' workers tell each other, in types that import no torch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,12 +9,12 @@ Resident = Literal["nothing", "weights", "all"]
 """What a worker has on its GPU. `all` adds a trainer's optimizer state, or a generator's KV cache."""
 
 
-class GroupRequest(NamedTuple):
-    """A group to generate: a row of the dataset, and a seed for each reply."""
+class EpisodeReport(NamedTuple):
+    """What the user should hear of a draw of episodes."""
 
-    group: int
-    row: int
-    seeds: Sequence[int]
+    failures: int
+    first_failure: str
+    inexact: str | None
 
 
 @dataclass(frozen=True)

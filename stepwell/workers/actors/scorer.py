@@ -9,6 +9,7 @@ from stepwell.environments.reward_arguments import Completion
 from stepwell.environments.rows import Row
 from stepwell.environments.sources import Split
 from stepwell.records.batches import Batch, Batches
+from stepwell.records.episode_traces import FAILURES
 from stepwell.records.schema import Seal, ShownSample
 from stepwell.workers.actors.base import Worker, WorkerSetup
 from stepwell.workers.actors.user_code import with_local_code
@@ -27,14 +28,19 @@ class ScorerWorker(Worker):
         self._batches = Batches(setup.run_folder)
 
     def score(self, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
-        """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function."""
+        """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function.
+
+        An episode that failed has no scores.
+        """
         columns = ["row", "completion", "completion_ids"] + ["turns", "environment_reward"] * ("turns" in batch.columns)
         samples = zip(self.client.read(batch, columns), batch.tags["finish_reason"], strict=True)
         completions = [self._completion(sample, reason, split) for sample, reason in samples]
         names = [f"rewards/{name}" for env in self._envs.values() for name in env.reward_names]
         tags: dict[str, list[Any]] = {name: [None] * len(batch) for name in ("reward", "accuracy", "timed_out", *names)}
-        for dataset in dict.fromkeys(batch.tags["dataset"]):
-            places = [i for i, each in enumerate(batch.tags["dataset"]) if each == dataset]
+        endings = batch.tags.get("ending", [None] * len(batch))
+        datasets = {i: each for i, each in enumerate(batch.tags["dataset"]) if endings[i] not in FAILURES}
+        for dataset in dict.fromkeys(datasets.values()):
+            places = [i for i, each in datasets.items() if each == dataset]
             scores: dict[str, Any] = self._graders[dataset].score([completions[i] for i in places])
             scores["accuracy"] = scores[f"rewards/{self._envs[dataset].reward_names[0]}"]
             for name, values in scores.items():
@@ -55,11 +61,14 @@ class ScorerWorker(Worker):
             sample.get("turns", ()),
             sample.get("environment_reward", 0.0),
             reply_prefix=prefix,
+            is_from_agent=self.setup.recipe.env.has_agent,
         )
 
     def show(self, batch: KVBatchMeta) -> list[ShownSample]:
         """The only text that reaches the driver."""
-        rewards, advantages = (batch.tags.get(name, [None] * len(batch)) for name in ("reward", "advantage"))
+        rewards, advantages, episodes = (
+            batch.tags.get(n, [None] * len(batch)) for n in ("reward", "advantage", "episode")
+        )
         finish_reasons = batch.tags.get("finish_reason", ["stop"] * len(batch))
         samples = self.client.read(batch, ["row", "turns" if "turns" in batch.columns else "completion"])
         return [
@@ -70,6 +79,7 @@ class ScorerWorker(Worker):
                 reward=rewards[i],
                 advantage=advantages[i],
                 finish_reason=finish_reasons[i],
+                episode=episodes[i],
             )
             for i, sample in enumerate(samples)
         ]

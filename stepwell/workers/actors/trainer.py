@@ -240,8 +240,8 @@ class TrainerWorker(_ModelWorker):
 # These are not methods, so that a method of a user's subclass can't replace one by accident.
 def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
     lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
-    advantages = batch.tags.get("advantage", [None] * len(batch))
-    metas = list(map(SampleMeta, batch.tags["group"], *lengths, advantages))
+    optional = (batch.tags.get(name, [None] * len(batch)) for name in ("advantage", "episode"))
+    metas = list(map(SampleMeta, batch.tags["group"], *lengths, *optional))
     columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
 
     def read(shard: list[int]) -> list[Sample]:

@@ -3,6 +3,7 @@
 This imports transformers and the user's code, so the driver runs it as a program: JSON in, JSON out.
 """
 
+import asyncio
 import json
 import os
 import sys
@@ -14,11 +15,13 @@ from stepwell.configs.yaml_values import first_line
 from stepwell.dataplane.capacity import check_capacity
 from stepwell.dataplane.stores.mooncake.library import import_mooncake
 from stepwell.environments.datasets import Dataset
-from stepwell.environments.episodes import EnvironmentSpec
+from stepwell.environments.episodes import EpisodeCode
 from stepwell.environments.rewards import Rewards
+from stepwell.environments.tools import join_tools
 from stepwell.errors import BadInput
 from stepwell.records.schema import Inputs
 from stepwell.startup import collect_garbage_less_often
+from stepwell.workers.rollout.episodes.mcp_tools import McpTools
 
 if TYPE_CHECKING:
     from stepwell.environments.prompts import Prompter
@@ -41,18 +44,21 @@ def preflight(
     `cluster_has_gpus` is about a Ray cluster of the user's that the driver has joined.
     """
     rewards = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}
-    env_spec = EnvironmentSpec(recipe.env)
+    code = EpisodeCode(recipe)
+    tools = join_tools(code.toolbox.schemas, asyncio.run(_tools_of_servers(recipe)) if recipe.env.mcp_servers else [])
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
     from stepwell.workers.checks import reward_trials
     from stepwell.workers.checks.rows import RowChecks
 
-    prompter, config = _open_model(inputs, recipe, env_spec)
+    prompter, config = _open_model(inputs, recipe, tools)
+    if tools:
+        prompter.check_tool_calls()
     _check_backends(recipe, Path(inputs.model.folder), cluster_has_gpus)
     _check_data_plane(recipe, Path(inputs.model.folder), cluster_has_gpus)
     if not inputs.data:
         return {}
-    checks, limit = RowChecks(recipe, rewards, env_spec, prompter), recipe.policy.max_total_sequence_length
+    checks, limit = RowChecks(recipe, rewards, code, prompter), recipe.policy.max_total_sequence_length
     longest = (lengths := checks.lengths(inputs, data))["max"]
     # Rotary positions go on past the trained length. A table of learned ones just ends.
     positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
@@ -62,6 +68,8 @@ def preflight(
             f"its reply. Set policy.max_total_sequence_length={positions}."
         )
     found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
+    if recipe.env.has_episodes:
+        found["episodes"] = {"tools": [tool["function"]["name"] for tool in tools], "is_async": code.is_async}
     if has_begun:
         return found
     checks.answers(inputs, data)
@@ -72,7 +80,14 @@ def preflight(
     return found
 
 
-def _open_model(inputs: Inputs, recipe: Recipe, env_spec: EnvironmentSpec) -> tuple["Prompter", Any]:
+async def _tools_of_servers(recipe: Recipe) -> list[dict[str, Any]]:
+    servers = McpTools(recipe.env.mcp_servers, startup_s=recipe.recovery.deadlines.startup)
+    await servers.start()
+    await servers.close()
+    return servers.schemas
+
+
+def _open_model(inputs: Inputs, recipe: Recipe, tools: list[dict[str, Any]]) -> tuple["Prompter", Any]:
     from transformers import AutoConfig
 
     from stepwell.environments.prompts import Prompter
@@ -82,7 +97,7 @@ def _open_model(inputs: Inputs, recipe: Recipe, env_spec: EnvironmentSpec) -> tu
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         check_model(config, folder)
-        prompter = Prompter(folder, recipe.policy.tokenizer, env_spec.toolbox.schemas, inputs.date)
+        prompter = Prompter(folder, recipe.policy.tokenizer, tools, inputs.date)
         check_weights(config, folder)
     except BadInput:
         raise

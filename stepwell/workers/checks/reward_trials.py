@@ -140,7 +140,7 @@ class _DatasetTrial:
 
     def _failing_tags(self, attempt: _Attempt) -> list[str]:
         """The functions that read the answer and don't prefer it, or else the sum of all, if that doesn't."""
-        if attempt.right.ground_truth in (None, "") or self._env.environment:
+        if attempt.right.ground_truth in (None, "") or self._env.environment or self._env.has_agent:
             return []
         tags = [tag for tag in self._graders if attempt.is_scored(tag)]
         failing = [tag for tag in tags if not attempt.prefers_right(tag)]

@@ -8,8 +8,10 @@ from statistics import quantiles
 from typing import Any
 
 from stepwell.configs.recipe import Recipe
+from stepwell.environments.agents import AgentTask, FunctionAgent
+from stepwell.environments.awaiting import run_inline
 from stepwell.environments.datasets import Dataset, DatasetInfo
-from stepwell.environments.episodes import EnvironmentSpec, Episode
+from stepwell.environments.episodes import EpisodeCode
 from stepwell.environments.prompts import CHUNK_CHARS, Prompter
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
@@ -23,10 +25,8 @@ _SLACK_PER_MESSAGE = 8
 
 
 class RowChecks:
-    def __init__(
-        self, recipe: Recipe, rewards: dict[str, Rewards], env_spec: EnvironmentSpec, prompter: Prompter
-    ) -> None:
-        self._recipe, self._rewards, self._env_spec, self._prompter = recipe, rewards, env_spec, prompter
+    def __init__(self, recipe: Recipe, rewards: dict[str, Rewards], code: EpisodeCode, prompter: Prompter) -> None:
+        self._recipe, self._rewards, self._code, self._prompter = recipe, rewards, code, prompter
         self._system_prompts = {each.name: each.system_prompt for each in recipe.data.datasets}
 
     def lengths(self, inputs: Inputs, data: Path) -> dict[str, int]:
@@ -55,7 +55,9 @@ class RowChecks:
     def answers(self, inputs: Inputs, data: Path) -> None:
         """Refuses a row that a built-in reward can't grade right."""
         graders = {name: rewards.built_in for name, rewards in self._rewards.items()}
-        if self._recipe.env.environment or not any(graders.values()):  # an environment may write another prompt
+        if (
+            self._recipe.env.environment or self._code.agent or not any(graders.values())
+        ):  # they may write another prompt
             return
         for split, info in inputs.data.items():
             for row in Dataset(data, split):
@@ -93,6 +95,8 @@ class RowChecks:
             kind = row.dataset, roles, tuple(row.columns), row.answer in (None, "")
             if kind not in overheads:
                 self._rewards[row.dataset].check(row, info.source_of(row))
+                if isinstance(self._code.agent, FunctionAgent):
+                    self._code.agent.arguments(AgentTask(row, info.source_of(row), [], 0, ""))
                 bare = "?" if isinstance(prompt, str) else [message | {"content": "?"} for message in prompt]
                 empty = self._render(replace(row, prompt=bare), info, reset=False)
                 overheads[kind] = self._prompter.lengths([empty], limit)[0] + _SLACK_PER_MESSAGE * len(roles or "?")
@@ -101,7 +105,7 @@ class RowChecks:
 
     def _render(self, row: Row, info: DatasetInfo, *, reset: bool = True) -> str:
         try:
-            prompt = Episode(self._env_spec, row, 0, _where(row, info)).prompt if reset else row.prompt
+            prompt = run_inline(self._code.reset(0, row, 0, _where(row, info))) if reset else row.prompt
             return self._prompter.render(prompt, self._system_prompts[row.dataset])
         except StepwellError as error:
             raise BadInput(str(error)) from None

@@ -19,6 +19,7 @@ from stepwell.workers.cluster.runtime import Actor, Outcome, Runtime, Unanswered
 from stepwell.workers.cluster.wiring import form_process_group, form_store
 
 if TYPE_CHECKING:
+    from stepwell.workers.actors.episodes import EpisodeWorker
     from stepwell.workers.actors.generator import GeneratorWorker
     from stepwell.workers.actors.scorer import ScorerWorker
     from stepwell.workers.actors.store import StoreWorker
@@ -83,6 +84,7 @@ class Fleet:
         self.reference: ReferenceWorker = self._group("reference").as_one
         self.scorer = self.scorers.first
         """Calls one scorer, for work that any of them can do."""
+        self.episode_worker: EpisodeWorker = self._group("episode-worker").first
 
     @property
     def roster(self) -> list[WorkerInfo]:
@@ -276,7 +278,7 @@ class Fleet:
         """Until all are back, or until the first failure, whichever rank it comes from."""
         pending, outcomes, has_failed = dict(calls), {}, False
         # Time is counted in ticks, so that it doesn't pass while the machine is suspended.
-        limit_s, waited_s = getattr(self._deadlines, deadline), 0.0
+        limit_s, waited_s = getattr(self._deadlines, deadline := deadline.replace("-", "_")), 0.0
         grace_s = _GRACE_S if need_each_other or self._is_group(next(iter(calls)).role) else 0.0
         while any(not member.failure for member in pending) and (not has_failed or grace_s > 0):
             done = wait(pending.values(), _TICK_S, FIRST_COMPLETED).done

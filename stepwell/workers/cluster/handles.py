@@ -28,6 +28,9 @@ class Pending(Generic[T]):
     results: Callable[[], list[T]]
     """Waits, and returns them by rank. Raises a worker's own error, or `WorkerLost`."""
 
+    def is_done(self) -> bool:
+        return all(future.done() for future in self.futures.values())
+
 
 class WorkerGroup(Generic[W]):
     """The workers of one role. A function that is passed in must make one call on its worker, and return the result."""

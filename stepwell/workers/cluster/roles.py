@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from stepwell.configs.recipe import Recipe
 
-RoleName = Literal["store", "trainer", "reference", "generator", "scorer"]
+RoleName = Literal["store", "trainer", "reference", "generator", "scorer", "episode-worker"]
 MODEL_ROLES: tuple[RoleName, ...] = ("trainer", "reference", "generator")
 """The roles that hold a model, and so use GPUs."""
 
@@ -35,8 +35,14 @@ ROLES: dict[RoleName, Role] = {
     "reference": Role(f"{_ACTORS}.trainer:ReferenceWorker", _reference_ranks, True),
     "generator": Role(f"{_ACTORS}.generator:GeneratorWorker", _generators),
     "scorer": Role(f"{_ACTORS}.scorer:ScorerWorker", lambda recipe: recipe.env.num_workers),
+    "episode-worker": Role(f"{_ACTORS}.episodes:EpisodeWorker", lambda recipe: 1),
 }
 """In the order in which they finish starting."""
+
+
+def sampling_roles(recipe: Recipe) -> set[RoleName]:
+    """The workers that it takes to sample from the policy."""
+    return {"generator", "episode-worker"} if recipe.env.has_episodes else {"generator"}
 
 
 def role_sizes(recipe: Recipe, roles: Collection[RoleName]) -> dict[RoleName, int]:

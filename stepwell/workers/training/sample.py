@@ -1,6 +1,6 @@
 """One row of a training batch. Imports no torch, so that a script can build one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,3 +32,13 @@ class SampleMeta(NamedTuple):
     generated: int
     """The number of the reply's tokens that are trained on."""
     advantage: float | None
+    episode: int | None = None
+    """The rows of one episode count as one sample, in the loss and in an optimizer call."""
+
+
+def by_episode(metas: Mapping[int, SampleMeta]) -> list[list[int]]:
+    """The positions of each episode's rows. A sample of no episode stands alone."""
+    episodes: dict[int, list[int]] = {}
+    for position, meta in metas.items():
+        episodes.setdefault(-1 - position if meta.episode is None else meta.episode, []).append(position)
+    return list(episodes.values())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -15,7 +16,7 @@ from stepwell.configs.policy import SamplingConfig
 from stepwell.workers.training.objectives.base import MicroBatch, Objective
 from stepwell.workers.training.process_group import DistributedRanks
 from stepwell.workers.training.protocol import Forward, TrainerBackend
-from stepwell.workers.training.sample import Sample, SampleMeta
+from stepwell.workers.training.sample import Sample, SampleMeta, by_episode
 from stepwell.workers.training.sharded_batch import ShardedBatch
 
 
@@ -32,8 +33,10 @@ def update(
     """
     backend, forward = batch.backend, Forward.of(settings)
     metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": settings.optimizer.lr} | objective.prepare(batch)
-    samples, size = list(enumerate(batch.metas)), settings.global_batch_size or max(len(batch.metas), 1)
-    weighed = (objective.weigh(dict(samples[start : start + size])) for start in range(0, len(samples), size))
+    samples = by_episode(dict(enumerate(batch.metas)))
+    size = settings.global_batch_size or max(len(samples), 1)
+    parts = (chain(*samples[start : start + size]) for start in range(0, len(samples), size))
+    weighed = (objective.weigh({i: batch.metas[i] for i in part}) for part in parts)
     # All shards are read first, so that lost data is found before the weights change.
     calls = [_OptimizerCall(objective, weights, batch.own_shard(weights)) for weights in weighed if weights]
     if not calls:

@@ -15,7 +15,7 @@ from stepwell.errors import RunFailed
 from stepwell.workers.training.objectives.base import MicroBatch, Objective
 from stepwell.workers.training.process_group import DistributedRanks
 from stepwell.workers.training.protocol import Forward
-from stepwell.workers.training.sample import Sample, SampleMeta
+from stepwell.workers.training.sample import Sample, SampleMeta, by_episode
 from stepwell.workers.training.sharded_batch import ShardedBatch
 
 
@@ -94,10 +94,11 @@ class GrpoObjective(Objective):
     def weigh(self, samples: dict[int, SampleMeta]) -> dict[int, float]:
         """Skips groups with no signal. Their tokens stay in the denominator."""
         scored = {i: each for i, each in samples.items() if each.advantage is not None and i not in self._masked}
-        weights = token_weights([each.generated for each in scored.values()], self._config)
+        episodes = by_episode(scored)
+        weights = token_weights([sum(scored[i].generated for i in rows) for rows in episodes], self._config)
         needs_all = self._custom_loss or self._config.reference_policy_kl_penalty
         needed = {each.group for each in scored.values() if each.advantage != 0 or needs_all}
-        return {i: weight for i, weight in zip(scored, weights, strict=True) if scored[i].group in needed}
+        return {i: w for rows, w in zip(episodes, weights, strict=True) for i in rows if scored[i].group in needed}
 
     def loss(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         inputs = self._inputs(batch)
