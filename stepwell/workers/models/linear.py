@@ -4,10 +4,12 @@ torch sends float32 products to MKL. On an AMD EPYC with AVX-512, oneDNN is abou
 torch reaches it only through a private operator that has no gradient.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 _FEW_ROWS = range(12, 129)
 """oneDNN rearranges its second operand in every call. With this many rows, swapping the operands is faster."""
@@ -29,6 +31,8 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if has_torch_function((input,)):
+        return _overridden(onednn_linear, input, weight, bias)
     if input.numel() == 0 or not (_HAS_AVX512 or torch.is_inference_mode_enabled()):
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1])
@@ -50,7 +54,15 @@ def prepack_weight(weight: Tensor) -> Tensor:
 
 
 def prepacked_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if has_torch_function((rows,)):
+        return _overridden(prepacked_linear, rows, weight, bias)
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    return output
+
+
+def _overridden(linear: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Lets a `TorchFunctionMode` replace the whole of `linear`, as it can torch's own."""
+    output: Tensor = handle_torch_function(linear, (input,), input, weight, bias)
     return output
 
 

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from stepwell.errors import RunFailed
-from stepwell.workers.rollout.protocol import Request
+from stepwell.workers.rollout.protocol import Request, TurnRequest
 
 NOT_FINITE = "The model's logits are not finite. Its weights are damaged or training diverged."
 
 
-def check_requests(requests: Sequence[Request]) -> None:
+def check_requests(requests: Sequence[Request | TurnRequest]) -> None:
     if any(len(request.prompt_ids) == 0 or request.max_new_tokens < 1 for request in requests):
         raise ValueError("A request needs a prompt, and room for at least one new token.")
+
+
+def check_finite(logits: Tensor) -> None:
+    if not torch.stack(logits.aminmax()).isfinite().all():
+        raise RunFailed(NOT_FINITE)
 
 
 def strict_weights(

@@ -1,8 +1,9 @@
 """The transformers generator."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,19 +15,30 @@ from stepwell.workers.models.linear import has_onednn
 from stepwell.workers.models.lora import add_adapters
 from stepwell.workers.models.packed import enable_packing
 from stepwell.workers.rollout.checks import check_requests
-from stepwell.workers.rollout.protocol import Reply, Request
+from stepwell.workers.rollout.protocol import Reply, Request, TurnRequest
 from stepwell.workers.rollout.stops import StopStrings
+from stepwell.workers.rollout.transformers.continuous import ContinuousBatcher
 from stepwell.workers.rollout.transformers.decode import decode
-from stepwell.workers.rollout.transformers.decoders import PlainDecoder, SharedPrefixDecoder
+from stepwell.workers.rollout.transformers.decoders import Decoder, PlainDecoder, SharedPrefixDecoder
 from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
+from stepwell.workers.rollout.transformers.invariant import BatchInvariant
+from stepwell.workers.rollout.transformers.prefix_cache import PrefixCache
+from stepwell.workers.rollout.transformers.rope import DynamicRope
 from stepwell.workers.rollout.transformers.runner import ModelRunner, PlainRunner
+from stepwell.workers.rollout.transformers.serial import SerialQueue
+from stepwell.workers.rollout.transformers.turn import Turn
+from stepwell.workers.rollout.transformers.versions import WeightVersions
 from stepwell.workers.transfer.parking import Parking, release_cached_memory
 from stepwell.workers.transfer.receiver import open_route
 from stepwell.workers.transfer.routes import Route
 
+CPU_CACHE_BYTES = 2 * 2**30
+GPU_CACHE_SHARE = 1 / 8
+"""The prefix cache of all versions together grows up to these, and further only for the requests being decoded."""
+
 
 class TransformersGenerator:
-    """A `GeneratorBackend`. The weights are its only state: a cache lasts for one batch."""
+    """A `GeneratorBackend`. `generate` has a cache for each batch, and only `TurnRequest`s use the prefix cache."""
 
     def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int) -> None:
         self._compute = compute = configure(policy, threads)
@@ -40,6 +52,13 @@ class TransformersGenerator:
         self._batch_size = policy.generation.decode_batch_size
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
         self._trained, self._frozen = Parking(compute.device, "unneeded"), Parking(compute.device, "frozen")
+        self._rope = DynamicRope(model, compute.device)
+        self._cache = PrefixCache(_cache_bytes(compute.device))
+        self._versions = WeightVersions(self._runner, self._cache.drop)
+        self._kernels = BatchInvariant() if compute.device.type == "cpu" else None
+        kernels = self._kernels or nullcontext()
+        self._batcher = ContinuousBatcher(self._runner, kernels, compute.device, self._batch_size, self._cache)
+        self._serial = SerialQueue(self._make_decoder, self._rope, compute.device)
 
     @torch.inference_mode()
     def generate(
@@ -53,17 +72,38 @@ class TransformersGenerator:
         replies: list[list[Reply]] = [[] for _ in requests]
         for batch in _batches(requests, self._batch_size, equal_lengths=bool(self._plain_model)):
             parts = list(batch.values())
-            longest = max(part.max_new_tokens for part in parts)
-            plain = self._plain_model
-            decoder = PlainDecoder(plain) if plain else SharedPrefixDecoder(self._runner, self._compute.dtype, longest)
+            decoder = self._make_decoder(max(part.max_new_tokens for part in parts))
             decoded = iter(decode(decoder, parts, sampling, stops, self._compute.device))
             for index, part in batch.items():
                 replies[index] += [next(decoded) for _ in part.seeds]
         return replies
 
+    def add_request(self, name: int, request: TurnRequest) -> None:
+        check_requests([request])
+        has_static_rope = len(request.prompt_ids) + request.max_new_tokens <= self._rope.static_length
+        queue = self._batcher if has_static_rope and self._can_batch else self._serial
+        queue.add(name, Turn(request, self._stop_strings))
+
+    def abort_request(self, name: int) -> None:
+        self._batcher.abort(name)
+        self._serial.abort(name)
+
+    @torch.inference_mode()
+    def step(self) -> dict[int, Reply]:
+        return self._batcher.step(self._versions.root) | self._serial.step()
+
+    def keep_weights(self, name: int) -> None:
+        self._versions.keep(name)
+
+    def use_weights(self, name: int) -> None:
+        self._versions.use(name)
+
+    def drop_weights(self, name: int) -> None:
+        self._versions.drop(name)
+
     @torch.no_grad()
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._runner.load(tensors)
+        self._versions.load(tensors)
 
     def open_routes(self, routes: Sequence[Route]) -> None:
         (route,) = routes
@@ -74,6 +114,8 @@ class TransformersGenerator:
             self.load_weights(tensors)
 
     def sleep(self) -> None:
+        self._versions.clear()
+        self._cache.free_memory()
         self._place(on_device=False)
         release_cached_memory(self._compute.device)
 
@@ -81,12 +123,32 @@ class TransformersGenerator:
         self._place(on_device=True)
 
     def describe(self) -> dict[str, str]:
-        return self._compute.describe()
+        # On a GPU, the kernels of norms and products depend on the batch. A plain model's requests are never in one.
+        invariant = self._compute.device.type == "cpu" or bool(self._plain_model and self._compute.deterministic)
+        return self._compute.describe() | {"batch_invariant": str(invariant)}
+
+    @cached_property
+    def _can_batch(self) -> bool:
+        with torch.inference_mode():
+            return not self._plain_model and (
+                not self._kernels or self._kernels.covers(self._runner, self._compute.dtype)
+            )
+
+    def _make_decoder(self, max_new_tokens: int) -> Decoder:
+        if self._plain_model:
+            return PlainDecoder(self._plain_model)
+        return SharedPrefixDecoder(self._runner, self._compute.dtype, max_new_tokens)
 
     def _place(self, on_device: bool) -> None:
         trained, frozen = self._runner.weights()
         self._trained.place(trained, on_device)
         self._frozen.place(frozen, on_device)
+
+
+def _cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return CPU_CACHE_BYTES
 
 
 def _batches(requests: Sequence[Request], size: int, equal_lengths: bool) -> Iterator[dict[int, Request]]:

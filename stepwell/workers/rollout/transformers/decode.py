@@ -7,8 +7,7 @@ import torch
 
 from stepwell.algorithms.sampling import sample
 from stepwell.configs.policy import SamplingConfig
-from stepwell.errors import RunFailed
-from stepwell.workers.rollout.checks import NOT_FINITE
+from stepwell.workers.rollout.checks import check_finite
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.transformers.decoders import Decoder
 
@@ -31,8 +30,7 @@ def decode(
     prompts = [torch.tensor(request.prompt_ids, dtype=torch.long, device=device) for request in requests]
     logits = decoder.prefill(prompts, [len(request.seeds) for request in requests])
     while True:
-        if not torch.stack(logits.aminmax()).isfinite().all():
-            raise RunFailed(NOT_FINITE)
+        check_finite(logits)
         uniforms = torch.tensor([streams[i].random() for i in live], dtype=torch.float64, device=device)
         tokens, token_logprobs = sample(logits, uniforms, sampling)
         for i, token, logprob in zip(live, tokens.tolist(), token_logprobs.tolist(), strict=True):

@@ -1,7 +1,7 @@
 """The Llama architecture in far fewer operations than transformers takes. Their number bounds a decoding step."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -93,6 +93,17 @@ class FusedRunner:
 
     def weights(self) -> tuple[list[Tensor], list[Tensor]]:
         return self._weights.values(), []
+
+    def trained(self) -> list[Tensor]:
+        return [weight.value for weight in self._weights]
+
+    def use(self, trained: Sequence[Tensor]) -> None:
+        for weight, value in zip(self._weights, trained, strict=True):
+            weight.use(value)
+
+    def detach(self) -> None:
+        for weight in self._weights:
+            weight.detach()
 
 
 @torch.no_grad()

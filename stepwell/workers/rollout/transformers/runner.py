@@ -1,8 +1,9 @@
 """The model as the generator holds it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -23,12 +24,22 @@ class ModelRunner(Protocol):
     def weights(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that `load` fills, and the frozen ones."""
 
+    def trained(self) -> list[Tensor]:
+        """References to all that `load` sets."""
+
+    def use(self, trained: Sequence[Tensor]) -> None:
+        """Computes with an earlier result of `trained`, and loads into it, without a copy."""
+
+    def detach(self) -> None:
+        """Makes the next `load` fill new tensors, and leave the present ones as they are."""
+
 
 class PlainRunner:
     """A `ModelRunner` that is the transformers model itself."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
+        self._trained = list(trained_parameters(model).values())
 
     def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return hidden_states(self._model, ids, positions, attend)
@@ -45,3 +56,13 @@ class PlainRunner:
     def weights(self) -> tuple[list[Tensor], list[Tensor]]:
         trained = trained_parameters(self._model)
         return list(trained.values()), [each for name, each in self._model.named_parameters() if name not in trained]
+
+    def trained(self) -> list[Tensor]:
+        return [parameter.data for parameter in self._trained]
+
+    def use(self, trained: Sequence[Tensor]) -> None:
+        for parameter, tensor in zip(self._trained, trained, strict=True):
+            parameter.data = tensor
+
+    def detach(self) -> None:
+        self.use([torch.empty_like(parameter) for parameter in self._trained])

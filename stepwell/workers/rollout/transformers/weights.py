@@ -39,6 +39,13 @@ class FusedWeight:
             self._prepack(self._plain)
             self._plain = None
 
+    def use(self, value: Tensor) -> None:
+        self.value, self._plain = value, None if self.is_prepacked else value
+
+    def detach(self) -> None:
+        """Makes `set` fill a new tensor."""
+        self._plain = None
+
     def discard_parts(self) -> None:
         """Of a load that failed halfway."""
         self._filled = set()
@@ -56,6 +63,9 @@ class FusedWeights:
         self._shapes = {name: parameter.detach().to("meta") for parameter, name in self._names.items()}
         self._device, self._prepack = next(model.parameters()).device, prepack
         self._weights: dict[tuple[tuple[str, ...], bool], FusedWeight] = {}
+
+    def __iter__(self) -> Iterator[FusedWeight]:
+        return iter(self._weights.values())
 
     def add(self, *parameters: nn.Parameter, may_prepack: bool = False) -> FusedWeight:
         """Registers `parameters` as one joined weight, which gets its value in `move_from_model`."""
