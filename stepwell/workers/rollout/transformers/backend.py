@@ -32,9 +32,8 @@ from stepwell.workers.transfer.parking import Parking, release_cached_memory
 from stepwell.workers.transfer.receiver import open_route
 from stepwell.workers.transfer.routes import Route
 
-CPU_CACHE_BYTES = 2 * 2**30
-GPU_CACHE_SHARE = 1 / 8
-"""The prefix cache of all versions together grows up to these, and further only for the requests being decoded."""
+CACHE_BYTES = 2 * 2**30
+"""The prefix cache of all versions together grows up to this, and further only for the requests being decoded."""
 
 
 class TransformersGenerator:
@@ -53,7 +52,7 @@ class TransformersGenerator:
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
         self._trained, self._frozen = Parking(compute.device, "unneeded"), Parking(compute.device, "frozen")
         self._rope = DynamicRope(model, compute.device)
-        self._cache = PrefixCache(_cache_bytes(compute.device))
+        self._cache = PrefixCache(CACHE_BYTES)
         self._versions = WeightVersions(self._runner, self._cache.drop)
         self._kernels = BatchInvariant() if compute.device.type == "cpu" else None
         kernels = self._kernels or nullcontext()
@@ -143,12 +142,6 @@ class TransformersGenerator:
         trained, frozen = self._runner.weights()
         self._trained.place(trained, on_device)
         self._frozen.place(frozen, on_device)
-
-
-def _cache_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory)
-    return CPU_CACHE_BYTES
 
 
 def _batches(requests: Sequence[Request], size: int, equal_lengths: bool) -> Iterator[dict[int, Request]]:

@@ -55,7 +55,7 @@ class BatchInvariant(TorchFunctionMode):
             "addmm": self._addmm,
             "addcmul_": lambda _, total, left, right: total.add_(left * right),  # only some of its loops use an FMA
             "matmul": self._matmul,
-            "pow": lambda power, x, n: power(x, n) if n in (2, 3) else _without_scalar_tails(power, x, n),
+            "pow": lambda power, x, n: power(x, n) if n == 2 else _without_scalar_tails(power, x, n),
         }
 
     def covers(self, runner: ModelRunner, dtype: torch.dtype) -> bool:

@@ -25,7 +25,8 @@ class BlockProducts:
         self._sizes: dict[object, list[int]] = {}
 
     def __call__(self, product: Product, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        kind = product, weight.shape, weight.dtype, weight.is_mkldnn or weight.stride(), bias is None
+        layout = weight.is_mkldnn or weight.stride()
+        kind = product, weight.shape, weight.dtype, layout, bias is None, torch.get_num_threads()
         if kind not in self._sizes:
             self._sizes[kind] = agreeing_sizes(product, weight, bias)
         sizes, rows, outputs = self._sizes[kind], input.reshape(-1, input.shape[-1]), []
