@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
-from torch.overrides import TorchFunctionMode, wrap_torch_function
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from stepwell.workers.models.attention import TreeAttention
 from stepwell.workers.models.linear import onednn_linear, prepacked_linear
@@ -18,16 +19,16 @@ from stepwell.workers.rollout.transformers.runner import ModelRunner
 
 _MOVING = """
     __bool__ __contains__ __get__ __getitem__ __index__ __int__ __iter__ __len__ __setitem__ _set_grad_enabled
-    arange bool cat chunk clone contiguous data_ptr dim embedding empty empty_like expand expand_as flatten float
-    gather int is_contiguous is_floating_point item long masked_fill masked_fill_ new_empty new_zeros nonzero numel
-    one_hot ones_like permute repeat_interleave reshape roll scatter scatter_ size split split_with_sizes squeeze
-    stack stride t to tolist transpose type_as unbind unsqueeze view view_as where zeros zeros_like
+    arange bool cat chunk clone contiguous copy_ data_ptr dim embedding empty empty_like expand expand_as flatten
+    float gather int is_contiguous is_floating_point item long masked_fill masked_fill_ new_empty new_zeros nonzero
+    numel one_hot ones ones_like permute repeat_interleave reshape roll scatter scatter_ size split split_with_sizes
+    squeeze stack stride t to tolist transpose type type_as unbind unsqueeze view view_as where zeros zeros_like
 """
 _CORRECTLY_ROUNDED = """
-    __and__ __eq__ __floordiv__ __invert__ __or__ __rsub__ add add_ bincount clamp clamp_ div div_ dropout eq ge
-    greater gt histc index_add_ le lt max mul mul_ ne neg neg_ relu square sub
+    __and__ __eq__ __floordiv__ __invert__ __or__ __rsub__ add add_ bincount clamp clamp_ div div_ dropout eq floor
+    ge greater gt histc index_add_ le lt max mul mul_ ne neg neg_ relu square sub
 """
-_ROW_BY_ROW = "argsort cumsum layer_norm rms_norm softmax sort topk attend_as_it_is"
+_ROW_BY_ROW = "argsort cumsum layer_norm rms_norm softmax sort topk _attend_as_it_is"
 _INVARIANT = frozenset(f"{_MOVING} {_CORRECTLY_ROUNDED} {_ROW_BY_ROW}".split())
 _APPROXIMATED = ("cos", "erf", "exp", "gelu", "log", "mish", "rsqrt", "sigmoid", "silu", "sin", "softplus", "tanh")
 
@@ -101,13 +102,14 @@ class BatchInvariant(TorchFunctionMode):
 
 def exempt(attend: Attend) -> Attend:
     """`attend` as one function that `BatchInvariant` does not look into."""
+    return partial(_attend_as_it_is, attend)
 
-    @wrap_torch_function(lambda layer, query, *rest: (query,))  # type: ignore[untyped-decorator]
-    def attend_as_it_is(*args: Any) -> Tensor:
-        return attend(*args)
 
-    exempted: Attend = attend_as_it_is
-    return exempted
+def _attend_as_it_is(attend: Attend, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    if not has_torch_function((query,)):
+        return attend(layer, query, key, value, scale)
+    output: Tensor = handle_torch_function(_attend_as_it_is, (query,), attend, layer, query, key, value, scale)
+    return output
 
 
 def _without_scalar_tails(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

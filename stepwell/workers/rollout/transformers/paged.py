@@ -30,11 +30,7 @@ class PagePool:
         if self._free:
             return self._free.pop()
         if self._count == self._capacity:
-            limit = self._limit_bytes // max(self._page_bytes, 1)
-            self._capacity = min(2 * self._count + 1, limit) if self._count < limit else self._count * 5 // 4 + 1
-            for name, old in self._tensors.items():
-                self._tensors[name] = old.new_empty(self._capacity, *old.shape[1:])
-                self._tensors[name][: len(old)] = old
+            self._grow()
         self._count += 1
         return self._count - 1
 
@@ -55,6 +51,17 @@ class PagePool:
 
     def __getitem__(self, name: object) -> Tensor:
         return self._tensors[name]
+
+    def _grow(self) -> None:
+        if not self._tensors:  # a page's size is not known yet, and there is nothing to copy
+            self._capacity += 1
+            return
+        limit = self._limit_bytes // self._page_bytes
+        self._capacity = min(2 * self._count, limit) if self._count < limit else self._count * 5 // 4 + 1
+        for name in self._tensors:
+            old = self._tensors[name]
+            self._tensors[name] = old.new_empty(self._capacity, *old.shape[1:])
+            self._tensors[name][: len(old)] = old
 
 
 class Span(NamedTuple):

@@ -84,7 +84,14 @@ class PrefixCache:
     def release(self, path: list[Node]) -> None:
         for node in reversed(path):
             node.users -= 1
-            if not node.users:
+            if node.users:
+                continue
+            assert node.parent
+            _unlink(node)
+            if node.parent.best_child(node.tokens)[1] == len(node.tokens):  # another page has all of its tokens
+                self.pool.free(node.page)
+            else:
+                insort(node.parent.children, node, key=_order)
                 self._unused[node] = None
 
     def drop(self, root: Node) -> None:

@@ -14,7 +14,7 @@ class DynamicRope:
         self._device = device
         self._stateful: list[tuple[nn.Module, dict[str, str]]] = []
         self.static_length = sys.maxsize
-        """Shorter sequences all get the same frequencies."""
+        """Sequences up to this long all get the same frequencies."""
         module: Any
         for module in model.modules():
             types = getattr(module, "rope_type", None) or {}
@@ -23,16 +23,12 @@ class DynamicRope:
                     self._stateful.append((module, {"layer_type": layer_type} if layer_type else {}))
                     self.static_length = min(self.static_length, module.original_max_seq_len)
                 elif rope_type == "longrope":
-                    self.static_length = min(self.static_length, _original_length(module.config, layer_type))
+                    settings = module.config.rope_parameters
+                    length = settings.get(layer_type, settings)["original_max_position_embeddings"]
+                    self.static_length = min(self.static_length, length)
 
     def reset(self) -> None:
         """A dynamic embedding keeps the frequencies of the longest sequence so far, until it sees a short one."""
         for module, arguments in self._stateful:
             zero = torch.zeros(1, 1, device=self._device)
             module(zero, zero.long(), **arguments)
-
-
-def _original_length(config: Any, layer_type: str | None) -> int:
-    name = "original_max_position_embeddings"
-    settings = getattr(config, "rope_parameters", None) or {}  # transformers 4 has the length in the config itself
-    return int(settings.get(layer_type, settings).get(name) or getattr(config, name, config.max_position_embeddings))
