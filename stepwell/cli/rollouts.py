@@ -18,7 +18,7 @@ def overview(episodes: list[Episode]) -> Iterator[str]:
     for group, each in groupby(episodes, lambda episode: episode.group):
         members = list(each)
         if rows := [row for episode in members for row in episode.rows]:
-            yield f"Group {group}: {one_line(rows[0]['prompt'], 1000)}"
+            yield f"Group {group}: {one_line(_opening(members) or rows[0]['prompt'], 1000)}"
             if rows[0]["answer"] is not None:
                 yield f"Answer: {one_line(str(rows[0]['answer']), 1000)}"
         else:
@@ -50,6 +50,15 @@ def transcript(episode: Episode) -> Iterator[str]:
     yield f"\n{episode.trace.seconds:.2f} s: ended with {episode.trace.ending}"
     if episode.trace.detail:
         yield _block("detail", episode.trace.detail)
+
+
+def _opening(group: list[Episode]) -> str:
+    """What the model was asked first. Rows are not in that order, so the first row may be a sub-agent's."""
+    for trace in (episode.trace for episode in group if episode.trace):
+        if replies := [span for span in trace.spans if span.kind == "reply"]:
+            messages = as_messages(min(replies, key=lambda span: span.start_s).input, "user")
+            return "\n".join(text_of(message) for message in messages if message["role"] != "system")
+    return ""
 
 
 def _summary(episode: Episode) -> list[object]:

@@ -24,6 +24,8 @@ from stepwell.errors import BadInput
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_FILES = 100
+AGENT_TURNS = 32
+"""The default of `grpo.max_rollout_turns` with an agent."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ def _build_recipe(
     except ValidationError as error:
         problems = [_describe_error(details) for details in error.errors() if not _is_follow_on_error(details)]
         raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
+    if recipe.env.has_agent and not any(("grpo", "max_rollout_turns") in layer.keys for layer in layers):
+        recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"max_rollout_turns": AGENT_TURNS})})
     if not any(tuple(WEIGHT_SYNC.split(".")) in layer.keys for layer in layers):
         # It has no null, and a stored run keeps its own default unless it is told `auto`.
         recipe.policy.generation.model_fields_set.discard("weight_sync")

@@ -22,9 +22,6 @@ from stepwell.configs.policy import PolicyConfig
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
-AGENT_TURNS = 32
-"""The default of `grpo.max_rollout_turns` with an agent."""
-
 
 class Recipe(Section):
     """Every setting of a run."""
@@ -55,14 +52,6 @@ class Recipe(Section):
     """When `stepwell up` starts a new run of the recipe."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Free for your own code. A reward function with an argument named `extra` receives it."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_an_agent_several_calls(cls, value: Any) -> Any:
-        env, grpo = (value.get("env"), value.get("grpo", {})) if isinstance(value, dict) else (None, None)
-        if isinstance(env, dict) and isinstance(grpo, dict) and (env.get("agent") or env.get("agent_command")):
-            return value | {"grpo": {"max_rollout_turns": AGENT_TURNS} | grpo}
-        return value
 
     @model_validator(mode="after")
     def _refuse_missing_rewards(self) -> Self:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -12,6 +13,7 @@ from tests.workers.training.support import fingerprint_of
 
 pytestmark = pytest.mark.slow
 
+GAME = Path(__file__).parents[2] / "examples/game/game.py"
 TRAIN = ("train", "mine.yaml", "--run-dir", "run")
 RECIPE = """
 defaults: [recipe.yaml, gspo]
@@ -21,12 +23,14 @@ checkpointing: {save_period: 3}
 """
 
 
-def test_pipeline_stages_train_on_what_vllm_generates_with_their_weights(project, prefect_server):
+def test_pipeline_stages_train_on_the_episodes_that_vllm_generates_with_their_weights(project, prefect_server):
     require("megatron")
     require("vllm")
     project.use(prefect_server)
     project.write("mine.yaml", RECIPE)
-    project.cli(*TRAIN, "policy.generation.backend=vllm", "grpo.max_num_steps=3")
+    game = f"env.environment={GAME}:GuessTheNumber", "grpo.max_rollout_turns=2"
+    project.cli(*TRAIN, "policy.generation.backend=vllm", "grpo.max_num_steps=3", *game)
+    assert project.journal.metrics_of(3)["train/mean_turns"] > 1 and project.status()["exact"]
     fingerprints = [commit.fingerprint for commit in project.journal.commits]
     assert len(set(fingerprints)) == 3 and project.journal.metrics_of(3)["train/token_mult_prob_error"] < 1.001
     exported = AutoModelForCausalLM.from_pretrained(project.journal.model)

@@ -1,6 +1,8 @@
 """Whole runs of an agent, with faults at exact points."""
 
 import json
+import os
+import signal
 from collections import Counter
 
 import pytest
@@ -10,7 +12,7 @@ from stepwell.flows.prefect_client import using
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
 from tests.inprocess import Fault, Runtime, train
-from tests.project import Project, final_state, wait_until
+from tests.project import Project, descendants, final_state, still_running, wait_until
 
 pytestmark = pytest.mark.usefixtures("prefect")
 
@@ -118,6 +120,26 @@ def test_kills_of_each_worker_and_the_driver_change_nothing(project, unbroken):
     assert [each.metrics for each in project.journal.validations] == [
         each.metrics for each in unbroken.journal.validations
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_real_kills_change_nothing_and_leave_no_process_behind(project, unbroken, prefect_server):
+    project.use(prefect_server)
+    project.write("agent.py", AGENT.replace("random.random() / 50", "random.random()"))
+    command = "train", "recipe.yaml", "--run-dir", "run", "env.agent=agent.py:run", *SETTINGS, *LAG
+    driver, seen = project.start(*command), []
+    for step, role in enumerate(("generator", "episode-worker", "trainer"), 1):
+        project.wait_for_step(step, driver)
+        seen += descendants(driver)
+        os.kill(project.pid_of(role), signal.SIGKILL)
+        wait_until(lambda step=step: len(project.status()["recoveries"]) >= step or driver.poll() is not None)
+    seen += descendants(driver)
+    driver.kill()
+    assert driver.wait() == -signal.SIGKILL and project.status()["step"] < 5
+    wait_until(lambda: not still_running(seen))
+    project.cli(*command)
+    assert final_state(project.run_dir) == final_state(unbroken.run_dir) and project.status()["exact"]
 
 
 def test_a_fork_rebuilds_the_versions_that_its_batches_are_sampled_from(project, unbroken):

@@ -16,6 +16,9 @@ from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 from stepwell.errors import RunFailed
 from stepwell.workers.models import attention
+from stepwell.workers.training import update as updating
+from stepwell.workers.training.objectives import objective_for
+from stepwell.workers.training.sharded_batch import ShardedBatch
 from stepwell.workers.training.update import reference_logprobs
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.training.support import (
@@ -84,6 +87,22 @@ def assert_equals_plain(folder, scratch, samples, expected_samples=None, toleran
 def test_loss_and_gradient_do_not_depend_on_packing(tiny, tmp_path, family, budget, chunk, loss):
     changes = {"micro_batch_tokens": budget, "logprob_chunk_size": chunk, "loss": loss}
     assert_equals_plain(tiny(family), tmp_path, make_samples(), **changes)
+
+
+@pytest.mark.parametrize("token_level_loss", [True, False])
+def test_an_episode_counts_the_same_however_many_rows_it_has(tiny, token_level_loss):
+    samples = make_samples()
+    loss = LossConfig(token_level_loss=token_level_loss)
+    settings = make_settings(optimizer=RECORD_GRADIENT, loss=loss, global_batch_size=2)
+    rows, episodes = [], []
+    for episode, sample in enumerate(samples):
+        parts = np.arange(len(sample.reply_ids)) % (1 + episode % 3)
+        rows += [replace(sample, is_generated=parts == part) for part in np.unique(parts)]
+        episodes += [episode] * len(np.unique(parts))
+    batch = ShardedBatch.of(make_trainer(tiny()), rows)
+    batch = replace(batch, metas=[m._replace(episode=e) for m, e in zip(batch.metas, episodes, strict=True)])
+    split, whole = updating.update(batch, objective_for(settings), settings), update(batch.backend, samples, settings)
+    assert len(rows) > len(samples) and split == pytest.approx(whole, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
