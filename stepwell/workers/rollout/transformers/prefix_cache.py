@@ -27,7 +27,8 @@ class Node:
 
 def match(root: Node, tokens: list[int]) -> tuple[list[Node], int]:
     """The pages with the longest cached prefix of `tokens`, and its length."""
-    path, node, length = [], root, 0
+    path: list[Node] = []
+    node, length = root, 0
     while length == len(path) * PAGE:
         node, count = node.best_child(tokens[length : length + PAGE])
         if not count:
