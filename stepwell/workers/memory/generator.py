@@ -13,6 +13,9 @@ _VLLM_LARGE_GPU = 70 * 2**30
 """From this size on, vLLM's defaults are 1,024 sequences and 16,384 tokens at once, and not 256 and 8,192."""
 _SAMPLING_BYTES = 24
 """For each logit: itself, its logprob, its probability, and their running sum in float64."""
+PREFIX_CACHE_BYTES = 2 * 2**30
+PREFILL_TOKENS = 512
+"""As the transformers generator has them for episodes. Its modules import torch, and these must not."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class GeneratorMemory:
     """In main memory while it sleeps. Weights that every sync replaces are dropped."""
     loading: float = 0
     """What passes through main memory at once while it starts."""
+    host: float = 0
+    """What it keeps in main memory once it is running."""
 
     @property
     def awake(self) -> float:
@@ -47,6 +52,8 @@ def generator_memory(
 
     def decoding(prompts: int, group: int) -> float:
         rows = min(policy.generation.decode_batch_size, group * math.ceil(prompts / replicas))
+        if recipe.env.has_episodes:
+            return _serving(shape, size, rows, prompt + reply)
         prefill = math.ceil(rows / group) * prompt
         # With packed rows, the replies to a prompt share its cache.
         cached = (prefill if shape.is_packed else rows * prompt) + rows * reply
@@ -56,9 +63,28 @@ def generator_memory(
     batches = [(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)]
     if recipe.data.has_validation:
         batches.append((grpo.max_val_samples or _MANY_ROWS, grpo.val_num_generations_per_prompt))
-    weights = size * (shape.parameters + policy.lora.enabled * shape.adapters(policy.lora.dim))
-    needed = weights + max(decoding(*batch) for batch in batches)
+    adapters = size * policy.lora.enabled * shape.adapters(policy.lora.dim)
+    weights = size * shape.parameters + adapters
+    # The weights in use are one of the kept versions.
+    older = max(0, _kept_versions(recipe) - 1) * (adapters or weights)
+    needed = weights + older + max(decoding(*batch) for batch in batches)
     return GeneratorMemory(weights, needed, None, 0, weights if policy.lora.enabled else 0, loading=weights)
+
+
+def _serving(shape: ModelShape, size: int, rows: int, length: int) -> float:
+    """What the transformers generator takes besides its weights, to decode `rows` turns of episodes."""
+    if not shape.is_packed:  # such a model takes its requests one by one
+        return length * (_cache_values(shape, 1) + _forward_values(shape)) * size
+    # The prefix cache holds each token's last hidden state too. It outgrows its limit only for the running requests.
+    cache = max(PREFIX_CACHE_BYTES, rows * length * (_cache_values(shape, 1) + shape.hidden) * size)
+    forward = (PREFILL_TOKENS + rows) * _forward_values(shape) * size
+    return cache + max(forward, rows * shape.vocabulary * size)
+
+
+def _kept_versions(recipe: Recipe) -> int:
+    """An episode ends on the weights that it began with, while up to `lag` newer versions arrive."""
+    lag = recipe.algorithm.lag
+    return lag + 1 if lag and recipe.env.has_episodes else 0
 
 
 def _vllm(recipe: Recipe, shape: ModelShape, gpu_bytes: int) -> GeneratorMemory:
@@ -77,9 +103,10 @@ def _vllm(recipe: Recipe, shape: ModelShape, gpu_bytes: int) -> GeneratorMemory:
     needed = weights + working + policy.max_total_sequence_length * _cache_values(shape, span) * size
     share = setting("gpu_memory_utilization", generation.vllm_cfg.gpu_memory_utilization) * gpu_bytes
     cache = setting("kv_cache_memory_bytes", 0)
-    return GeneratorMemory(
-        weights, needed, weights + working + cache if cache else share, size * shape.largest_layer, 0
-    )
+    reserved = weights + working + cache if cache else share
+    # Adapters are merged into vLLM's weights, so a version is a whole shard with LoRA too.
+    kept = _kept_versions(recipe) * weights
+    return GeneratorMemory(weights, needed, reserved, size * shape.largest_layer, 0, host=kept)
 
 
 def _cache_values(shape: ModelShape, span: int) -> int:

@@ -108,6 +108,8 @@ def micro_batch_tokens(recipe: Recipe, long_prompts: bool = True) -> int:
     length = policy.max_total_sequence_length
     if not long_prompts:
         length = min(length, policy.generation.max_new_tokens * grpo.max_rollout_turns)
+    elif recipe.env.has_agent:
+        samples *= grpo.max_rollout_turns  # each call may start a row of its own
     return min(policy.micro_batch_tokens, math.ceil(samples / policy.parallel.replicas) * length)
 
 
@@ -158,6 +160,7 @@ class _Slot:
             total += sum(rank.weights for rank in ranks) + (generator.parked if generator else 0)
         if phase == "start":
             return total + sum(rank.loading for rank in ranks) + (generator.loading if generator else 0)
+        total += generator.host if generator else 0
         return total + sum(rank.checkpoint + self.offloads * rank.moments for rank in ranks)
 
     def _starting(self) -> Parts:

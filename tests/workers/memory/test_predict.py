@@ -10,9 +10,11 @@ from stepwell.configs.loader import SHIPPED, load_recipe, override_recipe, shipp
 from stepwell.errors import BadInput
 from stepwell.workers.actors.extension import check_trainer
 from stepwell.workers.memory.advice import caveat_of
-from stepwell.workers.memory.phases import DRIVER, GIB, PROCESS, VLLM_SHARE
+from stepwell.workers.memory.generator import PREFILL_TOKENS, PREFIX_CACHE_BYTES
+from stepwell.workers.memory.phases import DRIVER, GIB, PROCESS, VLLM_SHARE, micro_batch_tokens
 from stepwell.workers.memory.predict import choose, predict
 from stepwell.workers.memory.reader import read_shape
+from stepwell.workers.rollout.transformers import backend, continuous
 from tests.workers.memory.models import GPU_RECIPES, write_config
 
 DENSE, LARGE, MOE = (f"policy.model_name=Qwen/Qwen3-{size}" for size in ("1.7B", "8B", "30B-A3B"))
@@ -20,6 +22,7 @@ KL, LORA = "loss_fn.reference_policy_kl_penalty=0.01", "policy.lora.enabled=true
 TRANSFORMERS = "policy.generation.backend=transformers", "loss_fn.truncated_importance_sampling_ratio=null"
 LONG = "policy.max_total_sequence_length=65536", "policy.train_mb_tokens=null"
 SMALL_PARAMETERS = 494_032_768
+AGENT = "env.agent=agent.py:run"
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +117,60 @@ def test_the_transformers_cache_follows_the_batch_size(plan):
 
     # 64 more replies of 512 tokens, and their 8 prompts of 512; 28 layers of 8 heads of 128; and their logits.
     assert generator(128) - generator(64) == gib(72 * 512 * 28 * 2 * 8 * 128 * 2 + 64 * 151936 * 24)
+
+
+@pytest.mark.parametrize("overrides", [[], [LORA], ["policy.generation.vllm_cfg.tensor_parallel_size=2"]])
+def test_with_episodes_vllm_s_ranks_keep_each_version_once_in_main_memory(plan, overrides):
+    def lagged(lag, *more):
+        return plan(3, 80, f"grpo.async_grpo.lag={lag}", *overrides, *more, recipe="gsm8k-async")
+
+    single, episodes = lagged(4), lagged(4, AGENT)
+    assert single.phases == lagged(1).phases
+    assert parts(episodes)["rollout"] == parts(single)["rollout"]
+    start, *later = (
+        ours.host_gib - theirs.host_gib for ours, theirs in zip(episodes.phases, single.phases, strict=True)
+    )
+    assert (start, later) == (0, [gib(single.workers["generator"] * 5 * 2 * SMALL_PARAMETERS)] * 3)
+
+
+def test_episodes_without_lag_keep_no_version(plan):
+    assert plan(1, 80, AGENT, f"{OFFLOAD}=true").host_gib == plan(1, 80, f"{OFFLOAD}=true").host_gib
+
+
+def test_with_episodes_the_transformers_generator_keeps_what_is_trained_on_its_gpu(plan):
+    def three_more_versions(*overrides):
+        overrides = TRANSFORMERS[0], "grpo.async_grpo.enabled=true", *overrides
+        plans = (plan(2, 80, f"grpo.async_grpo.lag={lag}", *overrides) for lag in (4, 1))
+        four, one = (parts(each)["rollout"]["generator"] for each in plans)
+        return four - one
+
+    assert three_more_versions() == 0
+    assert three_more_versions(AGENT) == gib(3 * 2 * SMALL_PARAMETERS)
+    # In each of 24 layers: q and o, k and v, and the MLP's three.
+    widths = 24 * (2 * (896 + 896) + 2 * (896 + 128) + 3 * (896 + 4864))
+    assert three_more_versions(AGENT, LORA, "policy.lora.dim=64") == gib(3 * 2 * 64 * widths)
+
+
+def test_the_transformers_prefix_cache_takes_its_limit_or_what_the_running_turns_need(plan):
+    def beyond_weights(rows):
+        overrides = (
+            *TRANSFORMERS,
+            AGENT,
+            f"{OFFLOAD}=true",
+            "grpo.num_prompts_per_step=64",
+            f"policy.generation.batch_size={rows}",
+        )
+        return parts(plan(1, 80, *overrides))["rollout"]["generator"] - 2 * SMALL_PARAMETERS / GIB
+
+    assert (PREFIX_CACHE_BYTES, PREFILL_TOKENS) == (backend.CACHE_BYTES, continuous.PREFILL_TOKENS)
+    assert beyond_weights(8) == pytest.approx(2, abs=0.05)
+    assert beyond_weights(256) == pytest.approx(256 * 1024 * (24 * 2 * 2 * 64 + 896) * 2 / GIB, abs=0.1)
+
+
+def test_an_agent_s_rows_can_fill_a_micro_batch_that_its_episodes_could_not():
+    few = "grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=2", "policy.train_mb_tokens=16384"
+    assert micro_batch_tokens(load_recipe("gsm8k-1gpu", few)) == 2 * 1024
+    assert micro_batch_tokens(load_recipe("gsm8k-1gpu", [*few, AGENT, "grpo.max_rollout_turns=3"])) == 6 * 1024
 
 
 def test_vllm_s_share_must_hold_its_weights_and_a_sequence(plan):
