@@ -17,8 +17,9 @@ for split, count in (("train", 240), ("validation", 64)):
         names, jobs = rng.sample(NAMES[split].split(), 2), rng.sample(JOBS, 2)
         facts = [{"age": rng.randrange(20, 70), "room": rng.randrange(100, 1000)} for _ in names]
         who, what = rng.randrange(2), rng.choice(list(QUESTIONS))
+        question = QUESTIONS[what].format(jobs[who])
         row = {
-            "prompt": f"{names[0]} is the {jobs[0]} and {names[1]} is the {jobs[1]}. {QUESTIONS[what].format(jobs[who])}",
+            "prompt": f"{names[0]} is the {jobs[0]} and {names[1]} is the {jobs[1]}. {question}",
             "answer": str(facts[who][what]),
             "person": names[who],
             "directory": {

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from stepwell.configs import schema
 from stepwell.configs.automatic import WEIGHT_SYNC
 from stepwell.configs.base import error_text
+from stepwell.configs.grpo import lag_above_bound
 from stepwell.configs.interpolations import resolve
 from stepwell.configs.paths import resolve_paths, user_path
 from stepwell.configs.recipe import Recipe
@@ -35,6 +36,8 @@ class _Layer:
     label: str
     folder: Path
     keys: frozenset[Key]
+    is_by_hand: bool = True
+    """False for a whole recipe, such as a stored one or the run form's, which spells out every default."""
 
 
 def shipped_recipes() -> list[str]:
@@ -60,14 +63,14 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """A copy of `recipe` with `key=value` overrides applied."""
-    given = _Layer("the recipe", Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))))
+    given = _Layer("the recipe", Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))), False)
     return _build_recipe(_escape(recipe.model_dump(mode="json")), [given], overrides, given.label)
 
 
 def recipe_from(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Builds a recipe from nested settings, with the same checks as for a file."""
     plain = json.loads(json.dumps(settings, default=str))
-    given = _Layer("the settings", Path.cwd(), frozenset(_leaves(plain)))
+    given = _Layer("the settings", Path.cwd(), frozenset(_leaves(plain)), not set(plain) >= set(Recipe.model_fields))
     return _build_recipe(merge(schema.defaults(), _escape(plain)), [given], overrides, given.label, "overrides")
 
 
@@ -99,6 +102,11 @@ def _build_recipe(
         raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
     if recipe.env.has_agent and not any(("grpo", "max_rollout_turns") in layer.keys for layer in layers):
         recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"max_rollout_turns": AGENT_TURNS})})
+    bound, lag = ("grpo", "async_grpo", "max_trajectory_age_steps"), recipe.grpo.lag
+    if lag > 1 and (layer := origin(bound)).is_by_hand and bound in layer.keys:
+        is_lifted = recipe.grpo.async_grpo.max_trajectory_age_steps is None  # the section takes a 1 for its default
+        if is_lifted and resolved["grpo"]["async_grpo"][bound[-1]] is not None:
+            raise BadInput(f"{layer.label}: grpo.async_grpo: {lag_above_bound(lag, 1)}.")
     if not any(tuple(WEIGHT_SYNC.split(".")) in layer.keys for layer in layers):
         # It has no null, and a stored run keeps its own default unless it is told `auto`.
         recipe.policy.generation.model_fields_set.discard("weight_sync")

@@ -97,7 +97,7 @@ class DeadlinesConfig(Section):
     collective: float = Field(900, gt=0)
     """Seconds that one rank may wait for the others in a collective operation."""
     generator: float = Field(14400, gt=0)
-    """Seconds that a generator may take for one batch of replies, for 256 validation rows, or for an episode's token."""
+    """Seconds that a generator may take for one batch of replies, 256 validation rows or an episode's token."""
     reference: float = Field(14400, gt=0)
     """Seconds that the reference model may take for one batch's logprobs."""
     scorer: float = Field(1800, gt=0)

@@ -14,10 +14,9 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-import psutil
-
 from stepwell.environments.output import Output, OutputLimit
 from stepwell.processes.leases import kill_until_gone
+from stepwell.processes.supervisor import live_descendants
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 _OUTPUT_LIMIT = OutputLimit(lines=10_000, mebibytes=1)  # from one response to the next
@@ -52,7 +51,7 @@ def _guard(command: list[str]) -> None:
     with suppress(subprocess.TimeoutExpired):
         server.wait(_GRACE_S)
     status = server.returncode
-    kill_until_gone(_live_descendants)
+    kill_until_gone(live_descendants)
     relay.join(_GRACE_S)
     output.finish()
     if status:
@@ -81,13 +80,6 @@ def _relay(source: IO[bytes], wire: IO[bytes], log: IO[bytes], output: Output, h
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def _live_descendants() -> list[psutil.Process]:
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:  # reaps the dead, which would count as descendants
-            pass
-    return psutil.Process().children(recursive=True)
 
 
 if __name__ == "__main__":

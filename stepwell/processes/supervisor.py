@@ -98,10 +98,10 @@ def _supervise(grace_s: float, command: list[str]) -> None:
         child.terminate()
         with suppress(subprocess.TimeoutExpired):
             child.wait(grace_s)
-    kill_until_gone(_live_descendants)
+    kill_until_gone(live_descendants)
 
 
-def _live_descendants() -> list[psutil.Process]:
+def live_descendants() -> list[psutil.Process]:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:  # reaps the dead, which would count as descendants
             pass

@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stepwell.cli import reports
+from stepwell.cli.main import main
 from stepwell.configs.operations import CheckpointingConfig
-from stepwell.errors import BadInput
 from stepwell.flows.home import tracking_server
 from stepwell.records import views
 from stepwell.records.batches import Batch, Batches
@@ -94,8 +92,9 @@ def journal(tmp_path):
 
 @pytest.fixture
 def show(journal, capsys):
-    def show(episode=None, *, as_json=False, folder=journal.folder):
-        reports.rollouts(Namespace(dir=folder, step=1, json=as_json, episode=episode))
+    def show(episode=None, *, as_json=False, folder=journal.folder, status=0):
+        options = ["--json"] * as_json + [f"--episode={episode}"] * (episode is not None)
+        assert main(["rollouts", str(folder), "--step=1", *options]) == status
         return capsys.readouterr()
 
     return show
@@ -140,8 +139,7 @@ def test_a_transcript_has_each_call_with_its_result_and_time_and_text_stays_text
     ]
     assert '    calls add({"a": 1, "b": 2})' in text and "[result]\n    ![x]" in text and "add hung" in text
     assert "\x1b" not in text and "\\x1b[2J" in text
-    with pytest.raises(BadInput, match=r"--episode: step 1 has no episode 9\. `stepwell rollouts"):
-        show(9)
+    assert "--episode: step 1 has no episode 9. `stepwell rollouts" in show(9, status=2).err
 
 
 def test_a_released_batch_has_an_episode_per_reply(show):

@@ -46,6 +46,18 @@ def test_a_lag_without_effect_or_above_its_bound_is_refused():
         override_recipe(lagging(3, f"{AGE}=3"), ["grpo.async_grpo.lag=4"])
 
 
+def test_the_default_bound_counts_only_if_it_is_set_by_hand(tmp_path):
+    (file := tmp_path / "r.yaml").write_text("defaults: quickstart\ngrpo: {async_grpo: {max_trajectory_age_steps: 1}}")
+    two = ASYNC, "grpo.async_grpo.lag=2"
+    for load in (lambda: load_recipe(file, two), lambda: lagging(2, f"{AGE}=1")):
+        with pytest.raises(BadInput, match="`lag` is 2, but `max_trajectory_age_steps` allows only 1"):
+            load()
+    assert load_recipe(file, [*two, f"{AGE}=null"]).grpo.lag == load_recipe("quickstart", two).grpo.lag == 2
+    assert recipe_from(load_recipe("quickstart").public(), two).grpo.lag == 2
+    file.write_text(yaml.safe_dump(lagging(2).public()))  # as a run folder's recipe.yaml
+    assert load_recipe(file).grpo.lag == 2
+
+
 @pytest.mark.parametrize(("enabled", "lag"), [(True, 4), (False, 0)])
 def test_nemo_s_age_bound_becomes_the_lag(tmp_path, enabled, lag):
     settings = yaml.safe_load(BASE)

@@ -51,7 +51,8 @@ async def run(kind, base_url, api_key, model, messages, seed):
             ask = {"model": model, "max_tokens": 99, "tools": [{"name": "add", "input_schema": {"type": "object"}}]}
             blocks = (await other.messages.create(messages=messages, **ask)).content
             result = {"type": "tool_result", "tool_use_id": blocks[-1].id, "content": "5"}
-            await other.messages.create(messages=[*messages, {"role": "assistant", "content": blocks}, user([result])], **ask)
+            messages += [{"role": "assistant", "content": blocks}, user([result])]
+            await other.messages.create(messages=messages, **ask)
         elif kind == "sdk":
             import agents
 
@@ -71,7 +72,8 @@ import json, os, sys, urllib.request
 row = json.load(sys.stdin)
 body = json.dumps({"model": "any", "messages": row["messages"]}).encode()
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
-reply = json.load(urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)))
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+reply = json.load(urllib.request.urlopen(request))
 print(reply["choices"][0]["message"]["content"])
 exec(row["then"])
 """
