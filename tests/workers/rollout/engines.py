@@ -113,10 +113,19 @@ def _serve(connection):
             called.append(method)
             super()._on_ranks(method, *args)
 
+        def step(self):
+            replies = super().step()
+            scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+            preempted.update(name for name, request in scheduler.requests.items() if request.num_preemptions)
+            return replies
+
+        def preemptions(self):
+            return len(preempted)
+
         def passes_trial(self):
             return passes_trial(self._llm, self._decoding)
 
-    generator, called, serving = None, [], ThreadPoolExecutor(1)
+    generator, called, preempted, serving = None, [], set(), ThreadPoolExecutor(1)
     while True:
         message = connection.recv()
         try:

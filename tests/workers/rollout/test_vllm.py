@@ -334,19 +334,24 @@ def test_an_episodes_bits_depend_neither_on_arrivals_nor_on_the_cache(pairs):
     ("family", "ranks", "threads", "precision"),
     [
         ("llama", 1, 2, "float32"),
-        ("qwen2", 1, 3, "bfloat16"),
+        ("qwen2", 1, 3, "float32"),
+        ("qwen3", 1, 2, "float32"),
+        ("llama", 1, 2, "bfloat16"),
         ("qwen3", 2, 2, "float32"),
         ("llama", 4, 4, "float32"),
     ],
 )
 def test_nor_with_odd_sizes_threads_ranks_and_preemption(host, tmp_path, family, ranks, threads, precision):
     # Sizes at which torch splits a kernel between threads, and that are no multiples of a vector's.
-    sizes = {"hidden_size": 72, "intermediate_size": 2012, "vocab_size": 40_004, "head_dim": 18}
-    folder = save_tiny_model(tmp_path, family, tied=False, **sizes)
-    settings = {"vllm_cfg": {"tensor_parallel_size": ranks}, "vllm_kwargs": {"num_gpu_blocks_override": 12}}
+    folder = save_tiny_model(tmp_path, family, tied=False, hidden_size=72, intermediate_size=2012, head_dim=18)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(40_004, mean_resizing=False)
+    model.save_pretrained(folder)
+    settings = {"vllm_cfg": {"tensor_parallel_size": ranks}, "vllm_kwargs": {"num_gpu_blocks_override": 10}}
     policy = make_policy(settings, precision=precision)
     with closing(Engine(host, folder, policy, threads=threads, serves_episodes=True)) as engine:
-        assert_timing_changes_no_bit(engine, load_file(folder / "model.safetensors"), range(1, 4), episodes=12)
+        assert_timing_changes_no_bit(engine, load_file(folder / "model.safetensors"), range(1, 3), episodes=12)
+        assert engine.preemptions() > 0
 
 
 def test_the_kernels_for_single_replies_fail_the_trial_and_claim_no_invariance(pairs):

@@ -95,7 +95,7 @@ class WorkerExtension:
         self._shard_copies.drop(key)
 
     def attention_backends(self: Any) -> list[str]:
-        layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)
+        layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)  # type: ignore[type-abstract]
         return [layer.get_attn_backend().get_name() for layer in layers.values()]
 
     def release_cached_memory(self: Any) -> None:

@@ -1,7 +1,7 @@
 """Whether an engine's replies depend neither on the batch nor on the prefix cache."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -26,7 +26,7 @@ _TRIAL_TOKENS = 16
 def has_invariant_kernels(llm: "LLM", device: torch.device) -> bool:
     """For an engine that was asked for them: whether they cover this model on this device."""
     config = llm.llm_engine.vllm_config
-    model = config.model_config
+    model: Any = config.model_config
     if device.type == "cuda":
         from vllm.platforms import current_platform
 
@@ -34,6 +34,11 @@ def has_invariant_kernels(llm: "LLM", device: torch.device) -> bool:
         is_aligned = model.get_hidden_size() * model.dtype.itemsize % 16 == 0
         if not current_platform.has_device_capability(80) or not (is_aligned or config.parallel_config.world_size == 1):
             return False
+    # Past its trained length, dynamic RoPE follows the batch's longest row in models that vLLM takes from transformers.
+    text = model.hf_text_config
+    is_dynamic = (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "dynamic"
+    if is_dynamic and model.max_model_len > text.max_position_embeddings:
+        return False
     backends: list[list[str]] = llm.collective_rpc("attention_backends")
     return model.hf_config.model_type in _FAMILIES and _ATTENTION.issuperset(backends[0])
 

@@ -28,9 +28,9 @@ class InvariantCpuWorker(TorchCpuWorker):
         utils.cpu_unquantized_gemm = _linear
         for kernel in (get_scheduler_metadata, cpu_attention_with_kv_cache):
             setattr(torch.ops._C, kernel.__name__, kernel)
-        SiluAndMul.forward_native = staticmethod(_by_row(SiluAndMul.forward_native))
+        SiluAndMul.forward_native = staticmethod(_by_row(SiluAndMul.forward_native))  # type: ignore[method-assign]
         logprob.compute_token_logprobs = _by_row(logprob.compute_token_logprobs)
-        CpuCommunicator.all_reduce = _sum_in_rank_order
+        CpuCommunicator.all_reduce = _sum_in_rank_order  # type: ignore[method-assign]
 
 
 def get_scheduler_metadata(
@@ -83,23 +83,29 @@ def cpu_attention_with_kv_cache(
 
 
 def _linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    padded = nn.functional.pad(x, (0, 0, 0, -len(x) % _BLOCK_ROWS)).contiguous()
+    rows = x.flatten(0, -2)
+    padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % _BLOCK_ROWS)).contiguous()
     # With the weight as the left operand, a block's rows are the lanes of a vector, and the weight is not repacked.
     product = prepacked_linear if x.dtype == torch.float32 and has_onednn() else nn.functional.linear
-    output = x.new_empty(len(padded), len(weight))
-    for block, result in zip(padded.split(_BLOCK_ROWS), output.split(_BLOCK_ROWS), strict=True):
+    blocks = x.new_empty(len(padded), len(weight))
+    for block, result in zip(padded.split(_BLOCK_ROWS), blocks.split(_BLOCK_ROWS), strict=True):
         result.copy_(product(weight, block, None).T)
-    return output[: len(x)] if bias is None else output[: len(x)] + bias
+    output = blocks[: len(rows)].view(*x.shape[:-1], -1)
+    return output if bias is None else output + bias
 
 
 def _by_row(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """All dimensions but the last count rows: models that vLLM takes from transformers have one for the batch too."""
+
     def apply(*tensors: Tensor) -> Tensor:
-        return torch.cat([function(*rows) for rows in zip(*(tensor.split(1) for tensor in tensors), strict=True)])
+        rows = zip(*(tensor.flatten(0, -2).split(1) for tensor in tensors), strict=True)
+        return torch.cat([function(*row) for row in rows]).view(*tensors[0].shape[:-1], -1)
 
     return apply
 
 
 def _sum_in_rank_order(self: CpuCommunicator, input_: Tensor) -> Tensor:
     """In gloo's ring, the rank that a sum starts from depends on where in the tensor the element lies."""
-    first, *others = self.all_gather(input_[None], dim=0)
+    parts: Tensor = self.all_gather(input_[None], dim=0)
+    first, *others = parts.unbind()
     return sum(others, first)
