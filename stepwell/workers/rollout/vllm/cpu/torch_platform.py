@@ -53,6 +53,8 @@ class TorchCpuPlatform(CpuPlatform):
     @staticmethod
     def stop_spinning() -> None:
         """A process that waits for a message would spin for a second, on cores that the others compute with."""
-        from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+        from vllm.distributed.device_communicators import shm_broadcast
 
-        SpinCondition.__init__.__defaults__ = (0,)  # `busy_loop_s`, for which vLLM has no setting
+        shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)  # `busy_loop_s`, for which vLLM has no setting
+        # A reader then depends on notifications, of which vLLM drops some. It would look again only after 5 s.
+        shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 20
