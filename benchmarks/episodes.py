@@ -21,8 +21,11 @@ CODE = Path(__file__).resolve().with_name("episode_code.py")
 COMMON = (NOISE_REWARD, "policy.optimizer.lr=1e-7", "data.validation=null", "checkpointing.save_period=99")
 
 
-def tool_calling_model(folder: Path, tool) -> Path:
-    """A tiny model that has learnt by heart to make three calls, a character at a time, and then to say a digit."""
+def tool_calling_model(folder: Path, tool, tokens: str) -> Path:
+    """A tiny model that has learnt by heart to make three calls, and then to say a digit.
+
+    Its `tokens` are single bytes, or SmolLM2's.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -34,6 +37,10 @@ def tool_calling_model(folder: Path, tool) -> Path:
 
     save_tiny_model(folder, hidden_size=64, intermediate_size=128, initializer_range=0.02, attention_dropout=0)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    if tokens == "SmolLM2":
+        (tokenizer := AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).save_pretrained(folder)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     prompter = Prompter(folder, TokenizerConfig(), Toolbox([tool]).schemas)
     call = f"<tool_call>{json.dumps({'name': tool.__name__, 'arguments': {'seconds': 1}})}</tool_call>"
     turn = [{"role": "assistant", "content": call}, {"role": "tool", "content": "ok"}]
@@ -48,34 +55,34 @@ def tool_calling_model(folder: Path, tool) -> Path:
     return folder
 
 
-def run_tools(scratch: Path, tool, episodes: int) -> tuple[float, float]:
+def run_tools(scratch: Path, tool, episodes: int, tokens: str = "bytes") -> tuple[float, float]:
     """The median seconds of a step, and the peak GiB."""
-    if not (model := scratch / tool.__name__).exists():
-        tool_calling_model(model, tool)
+    if not (model := scratch / f"{tool.__name__}-{tokens}").exists():
+        tool_calling_model(model, tool, tokens)
     (scratch / "rows.jsonl").write_text('{"prompt": "Go."}\n' * episodes)
+    group = 8 if episodes % 8 == 0 else 6
     settings = [
         *(f"policy.model_name={model}", f"data.train={scratch}/rows.jsonl", "data.system_prompt=null"),
         *("policy.generation.max_new_tokens=80", "policy.generation.temperature=0.3"),
         *("policy.max_total_sequence_length=1024", f"env.tools=[{CODE}:{tool.__name__}]"),
         *("grpo.max_rollout_turns=4", "grpo.max_num_steps=5", f"env.max_concurrency={episodes}"),
-        *(f"grpo.num_prompts_per_step={episodes // (8 if episodes % 8 == 0 else 6)}",),
-        f"grpo.num_generations_per_prompt={8 if episodes % 8 == 0 else 6}",
+        *(f"grpo.num_prompts_per_step={episodes // group}", f"grpo.num_generations_per_prompt={group}"),
     ]
-    folder = scratch / f"{tool.__name__}-{episodes}"
+    folder = scratch / f"{model.name}-{episodes}"
     _, gib = measure("train", "quickstart", *COMMON, *settings, "--run-dir", folder)
     first, *lines = report("metrics", folder)
     step, rollout, train = (median(lines, f"timing/train/{name}") for name in ("total_step_time", "rollout", "train"))
     print(
         f"{episodes} episodes of `{tool.__name__}`, {median(lines, 'train/mean_tool_calls'):.2f} calls and "
-        f"{median(lines, 'train/mean_gen_tokens_per_sample'):.0f} sampled tokens each: {step:.2f} s a step (rollout "
+        f"{median(lines, 'train/mean_gen_tokens_per_sample'):.0f} sampled {tokens} tokens each: {step:.2f} s a step (rollout "
         f"{rollout:.2f}, train {train:.2f}; the first step {first['timing/train/total_step_time']:.2f}), {gib:.2f} GiB"
     )
     return step, gib
 
 
 def tools(scratch: Path) -> None:
-    for tool in (wait, pause):
-        run_tools(scratch, tool, 64)
+    for tokens in ("SmolLM2", "bytes"):
+        run_tools(scratch, wait, 64, tokens)
 
 
 def many(scratch: Path) -> None:

@@ -46,7 +46,7 @@ def metrics(args: Namespace) -> None:
 
 
 def rollouts(args: Namespace) -> None:
-    journal, wanted = Journal.existing(args.dir), getattr(args, "episode", None)
+    journal, wanted = Journal.existing(args.dir), args.episode
     if args.json and wanted is None:
         lines = map(json.dumps, views.rollouts(journal, args.step))
         sys.stdout.writelines(f"{line}\n" for line in lines)

@@ -25,6 +25,7 @@ from stepwell.workers.rollout.groups import GroupRequest
 from stepwell.workers.rollout.opening import Opening, open_conversation
 from stepwell.workers.rollout.protocol import Reply, Request
 from stepwell.workers.rollout.serving.address import GeneratorAddress
+from stepwell.workers.rollout.serving.one_thread import on_one_thread
 from stepwell.workers.rollout.serving.scheduler import Scheduler
 from stepwell.workers.rollout.serving.server import GeneratorServer
 from stepwell.workers.rollout.serving.versions import HeldVersions
@@ -37,14 +38,18 @@ class GeneratorWorker(GpuWorker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
         folder, self._policy = model_folder(setup.inputs.model), setup.recipe.policy
-        self.backend = build_generator(
+        serves = setup.recipe.env.has_episodes
+        build = partial(
+            build_generator,
             folder,
             self._policy,
             threads=self.threads,
             can_sleep=setup.offloads,
-            serves_episodes=setup.recipe.env.has_episodes,
+            serves_episodes=serves,
         )
-        if self._policy.generation.backend == "transformers" and not torch.cuda.is_available():
+        is_torch_on_cpu = self._policy.generation.backend == "transformers" and not torch.cuda.is_available()
+        self.backend = on_one_thread(build) if serves and is_torch_on_cpu else build()
+        if is_torch_on_cpu:
             keep_freed_memory()
         self._prompter = Prompter(folder, self._policy.tokenizer, today=setup.inputs.date)
         self._stop_ids = self._prompter.end_ids | set(self._policy.generation.stop_token_ids)

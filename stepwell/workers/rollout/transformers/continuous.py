@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from stepwell.workers.rollout.transformers.invariant import exempt
 from stepwell.workers.rollout.transformers.paged import PAGE, PagedAttention, Span
 from stepwell.workers.rollout.transformers.prefix_cache import Node, PrefixCache, match
 from stepwell.workers.rollout.transformers.runner import ModelRunner
-from stepwell.workers.rollout.transformers.turn import Turn
+from stepwell.workers.rollout.transformers.turn import Turn, draw
 
 PREFILL_TOKENS = 512
 """Most prompt tokens in a step."""
@@ -66,11 +66,14 @@ class ContinuousBatcher:
         with self._kernels:
             logits = self._runner.head(hidden)
         check_finite(logits)
-        replies = {}
-        for (name, sequence), row in zip(ready.items(), logits, strict=True):
-            if reply := sequence.turn.draw(row):
-                replies[name] = reply
-                self._cache.release(self._running.pop(name).path)
+        names, replies, start = list(ready), dict[int, Reply](), 0
+        for _, alike in groupby((each.turn for each in ready.values()), lambda turn: turn.request.sampling):
+            rows = slice(start, start := start + len(turns := list(alike)))
+            with self._kernels:
+                drawn = draw(turns, logits[rows])
+            replies |= {name: reply for name, reply in zip(names[rows], drawn, strict=True) if reply}
+        for name in replies:
+            self._cache.release(self._running.pop(name).path)
         return replies
 
     def _schedule(self, root: Node) -> list[tuple[_Sequence, range]]:

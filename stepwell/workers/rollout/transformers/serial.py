@@ -9,7 +9,7 @@ from stepwell.workers.rollout.checks import check_finite
 from stepwell.workers.rollout.protocol import Reply
 from stepwell.workers.rollout.transformers.decoders import Decoder
 from stepwell.workers.rollout.transformers.rope import DynamicRope
-from stepwell.workers.rollout.transformers.turn import Turn
+from stepwell.workers.rollout.transformers.turn import Turn, draw
 
 
 class SerialQueue:
@@ -39,7 +39,7 @@ class SerialQueue:
             decoder = self._decoders[name] = self._make_decoder(turn.request.max_new_tokens)
             logits = decoder.prefill([torch.tensor(turn.tokens, device=self._device)], [1])
         check_finite(logits)
-        if not (reply := turn.draw(logits[0])):
+        if not (reply := draw([turn], logits)[0]):
             return {}
         self.abort(name)
         return {name: reply}

@@ -1,6 +1,7 @@
 """A `TurnRequest` and the reply that it has so far."""
 
 import random
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,20 +18,22 @@ class Turn:
         """The prompt and the reply."""
         self.cached_tokens = 0
         self._logprobs: list[float] = []
-        self._stream = random.Random(int(request.seed))
+        self.stream = random.Random(int(request.seed))
 
-    def draw(self, logits: Tensor) -> Reply | None:
-        """Samples a token from one row of logits, and returns the reply if that ends it.
-
-        The row is sampled alone, since the kernels' rounding can depend on its place in a batch.
-        """
+    def add(self, token: int, logprob: float) -> Reply | None:
+        """Returns the reply if the token ends it."""
         request, prompt_length = self.request, len(self.request.prompt_ids)
-        uniform = torch.tensor([self._stream.random()], dtype=torch.float64, device=logits.device)
-        token, logprob = sample(logits[None], uniform, request.sampling)
-        self.tokens.append(int(token))
-        self._logprobs.append(float(logprob))
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
         ids = self.tokens[prompt_length:]
         stops = ids[-1] in request.stop_ids or self._stop_strings.end(ids, request.stop_strings)
         if not stops and len(ids) < request.max_new_tokens:
             return None
         return Reply(ids, self._logprobs, "stop" if stops else "length", prompt_length - self.cached_tokens)
+
+
+def draw(turns: Sequence[Turn], logits: Tensor) -> list[Reply | None]:
+    """Samples a token for each turn from its row. The turns have one `sampling`."""
+    uniforms = torch.tensor([turn.stream.random() for turn in turns], dtype=torch.float64, device=logits.device)
+    tokens, logprobs = sample(logits, uniforms, turns[0].request.sampling)
+    return list(map(Turn.add, turns, tokens.tolist(), logprobs.tolist()))
