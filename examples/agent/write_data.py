@@ -19,7 +19,7 @@ for split, count in (("train", 240), ("validation", 64)):
         who, what = rng.randrange(2), rng.choice(list(QUESTIONS))
         question = QUESTIONS[what].format(jobs[who])
         row = {
-            "prompt": f"{names[0]} is the {jobs[0]} and {names[1]} is the {jobs[1]}. {question}",
+            "prompt": f"The {jobs[0]} is {names[0]} and the {jobs[1]} is {names[1]}. {question}",
             "answer": str(facts[who][what]),
             "person": names[who],
             "directory": {

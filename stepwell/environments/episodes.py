@@ -1,6 +1,7 @@
 """The user's side of episodes, imported and ready to be called: tools and an environment, or an agent."""
 
 import inspect
+import json
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -55,7 +56,8 @@ class EpisodeCode:
         if not isinstance(prompt, str | list | None):
             raise BadInput(f"the environment's reset returned {prompt!r:.80}. It must return text, messages or None.")
         try:
-            return as_messages(prompt) or prompt or row.prompt
+            prompt = json.loads(json.dumps(prompt, default=str))  # the user's own types can't leave this process
+            return as_messages(prompt) or prompt or row.prompt  # type: ignore[no-any-return]
         except BadRow as error:
             raise BadInput(f"{where}: in what the environment's reset returned, {error}") from None
 

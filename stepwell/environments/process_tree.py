@@ -24,6 +24,14 @@ def kill_process_tree(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def kill_session(leader: int) -> None:
+    """For a leader that has died, and so has no descendants any more, but has not been reaped."""
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+
+
 def exit_with_parent(connection: Connection) -> None:
     """The parent's exit closes our standard input. A forked watchdog waits for that: a thread would need the GIL."""
     leader = os.getpid()

@@ -24,7 +24,8 @@ def wait_for_draw(run: Run, draw: Draw, until: Callable[[], bool] = lambda: Fals
     """Whether the draw is complete. The episode worker just waits for a lost generator, so the driver looks for one."""
     while True:
         run.fleet.generators.as_one.check_health()
-        if (is_complete := run.fleet.episode_worker.wait(draw.key, 0 if until() else _POLL_S)) or until():
+        held = set.intersection(*run.fleet.generators.each(lambda generator: generator.versions()))
+        if (is_complete := run.fleet.episode_worker.wait(draw.key, held, 0 if until() else _POLL_S)) or until():
             return is_complete
 
 

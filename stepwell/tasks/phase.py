@@ -26,7 +26,10 @@ def phase(name: str, *, workers: tuple[RoleName, ...] = ()) -> Callable[[RunFunc
     """A child task of a step. It retries by itself when the fault lay with its own `workers` alone."""
 
     def is_own_fault(run: Run, error: BaseException) -> bool:
-        if isinstance(error, WorkerLost) and error.role in workers:  # a lost node takes others along
+        if isinstance(error, WorkerLost) and error.role in workers:
+            if error.role == "generator" and run.lag and run.recipe.env.has_episodes:
+                return False  # it held older versions too, which only the step can rebuild
+            # A lost node takes others along.
             return run.fleet.all_answer(*(role for role in run.fleet.sizes if role not in workers))
         return isinstance(error, RewardRaised)
 

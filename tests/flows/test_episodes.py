@@ -142,6 +142,17 @@ def test_real_kills_change_nothing_and_leave_no_process_behind(project, unbroken
     assert final_state(project.run_dir) == final_state(unbroken.run_dir) and project.status()["exact"]
 
 
+def test_a_generator_lost_in_a_validation_leaves_no_episode_waiting_for_its_version(project, unbroken):
+    """One place, which an episode of an older version holds. The scorer's retry replaces the generator too."""
+    faults = [
+        Fault("generator.serve", 4, "after"),
+        Fault("scorer.score", 4),
+        Fault("scorer.score", 4, victim="generator"),
+    ]
+    train(recipe(project, *LAG, "env.max_concurrency=1", "recovery.max_attempts=5"), project.run_dir, *faults)
+    assert all(fault.fired for fault in faults) and final_state(project.run_dir) == final_state(unbroken.run_dir)
+
+
 def test_a_fork_rebuilds_the_versions_that_its_batches_are_sampled_from(project, unbroken):
     train(recipe(project, *LAG), project.run_dir, fork=ForkPoint(unbroken.journal, 3))
     assert final_state(project.run_dir) == final_state(unbroken.run_dir)

@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from stepwell.dataplane.meta import KVBatchMeta
+from stepwell.dataplane.weights import Version
 from stepwell.environments.datasets import Dataset
 from stepwell.environments.prompts import Prompter
 from stepwell.errors import RunFailed, StepwellError
@@ -48,13 +49,13 @@ class EpisodeWorker(Worker):
             self._thread.loop.call_soon_threadsafe(client.connect, address)
         for draw in draws:
             saved = SavedEpisodes(self._folder(draw.key), draw.key.first_group)
-            self._thread.run(self._queue.start(draw.key, self._specs(draw), saved))
+            self._thread.run(self._queue.start(draw.key, draw.version, self._specs(draw), saved))
 
-    def wait(self, key: DrawKey, seconds: float) -> bool:
-        """Whether the draw is complete. Call it only while the generators are known to be well."""
+    def wait(self, key: DrawKey, held: set[Version], seconds: float) -> bool:
+        """Whether the draw is complete. The generators are known to be well, and to hold the versions `held`."""
         if any(client.failed_attempts > _MAX_ATTEMPTS_TO_CONNECT for client in self._generators):
             raise RunFailed("the episode worker can't connect to a generator. Open all TCP ports between the nodes.")
-        return self._thread.run(self._queue.wait(key, seconds))
+        return self._thread.run(self._queue.wait(key, held, seconds))
 
     def take(self, key: DrawKey, prefix: str) -> tuple[KVBatchMeta, EpisodeReport]:
         """Writes a complete draw to the data plane, and forgets it. Its episodes stay on disk for a retry."""

@@ -3,9 +3,11 @@
 import json
 import sys
 
+import psutil
 import pytest
 
 from stepwell.errors import RunFailed
+from tests.project import still_running, wait_until
 from tests.tiny import EOS
 from tests.workers.rollout.scripted import scripted
 
@@ -27,8 +29,8 @@ async def run(kind, base_url, api_key, model, messages, seed):
             reply = await client.chat.completions.create(model=model, messages=history, **more)
             return [*history, reply.choices[0].message.model_dump()]
 
-        if kind == "turns":
-            for _ in range(3):
+        if kind in ("turns", "goes on"):
+            for _ in range(3 if kind == "turns" else 99):
                 messages = [*await ask(messages), user("Go on.")]
         elif kind == "forks":
             first = await ask(messages)
@@ -67,7 +69,7 @@ async def run(kind, base_url, api_key, model, messages, seed):
 """
 
 PROGRAM = """\
-import json, os, sys, urllib.request
+import json, os, sys, time, urllib.request
 
 row = json.load(sys.stdin)
 body = json.dumps({"model": "any", "messages": row["messages"]}).encode()
@@ -139,13 +141,15 @@ def test_a_tool_call_that_the_client_writes_anew_still_continues_the_row(agent, 
     ("kind", "ending", "rows", "detail"),
     [
         ("loops", "max_turns", 6, "more than grpo.max_rollout_turns (6) times"),
+        ("goes on", "max_turns", 1, "more than grpo.max_rollout_turns (6) times"),
         ("long", "length", 1, "policy.max_total_sequence_length (2000)"),
         ("1 / 0", "error", 0, "the agent raised ZeroDivisionError on here, line 1"),
     ],
 )
 def test_an_episode_says_why_it_ended(agent, kind, ending, rows, detail):
-    trace = agent.run(by_seed, kind=kind).trace
+    trace = (episode := agent.run(by_seed, kind=kind)).trace
     assert (trace.ending, trace.rows) == (ending, rows) and detail in trace.detail
+    assert bool(episode.inexact) == (kind == "loops")  # whose calls might have been parallel
 
 
 @pytest.mark.parametrize("value", ["float('nan')", "{'reward': 1}"])
@@ -163,7 +167,12 @@ def test_a_program_gets_the_row_and_may_print_its_reward(tiny_model, tmp_path):
         for then, ending, detail in [
             ("sys.exit('No luck')", "error", "exit status 1 on here, line 1\nNo luck"),
             ("while True: print('x' * 2**20)", "error", "printed more than"),
+            ("os.kill(os.getppid(), 9); time.sleep(600)", "crash", "died"),
             ("os.kill(os.getpid(), 9)", "crash", "Killed"),
         ]:
             trace = each.run(["Hello."], then=then).trace
             assert trace.ending == ending and detail in trace.detail
+        programs = [
+            each for each in psutil.process_iter(["cmdline"]) if f"{tmp_path}/agent.py" in (each.info["cmdline"] or ())
+        ]
+        wait_until(lambda: not still_running(programs), 20)

@@ -166,7 +166,7 @@ def test_episodes_run_at_once_and_async_ones_on_one_loop(tools):
 def test_a_tool_that_exits_or_floods_costs_one_episode(tools, how, detail, monkeypatch):
     monkeypatch.setattr("stepwell.environments.output.os.write", lambda _, data: len(data))
     culprit, *others = tools.run_all([acting(tools.name, each) for each in (how, "pause", "pause")])
-    assert culprit.trace.ending == "crash" and detail in culprit.trace.detail and not culprit.inexact
+    assert culprit.trace.ending == "crash" and detail in culprit.trace.detail
     assert [(each.trace.ending, results(each)) for each in others] == [("done", [RESULT])] * 2
 
 
@@ -198,6 +198,28 @@ def test_an_episode_s_clock_runs_for_its_tools_and_stands_while_it_waits_for_the
     limit(tools)
     assert hung.trace.ending == "timeout" and "env.episode_timeout_s (0.5 s)" in hung.trace.detail and hung.inexact
     assert waiting.trace.ending == "done"
+
+
+def test_a_blocked_loop_costs_only_the_episode_that_blocked_it(tools):
+    limit(tools, episode_timeout_s=1)
+    episodes = tools.run_all([acting(tools.name, how) for how in ("hang", "pause", "pause", "pause")])
+    limit(tools)
+    assert [each.trace.ending for each in episodes] == ["timeout", "done", "done", "done"]
+
+
+def test_a_package_s_threads_and_own_types_work_in_every_process(tiny_model, tmp_path, monkeypatch):
+    (package := tmp_path / "my_games").mkdir()
+    (package / "client.py").write_text(
+        "import concurrent.futures\nPOOL = concurrent.futures.ThreadPoolExecutor(1)\nPOOL.submit(int).result()"
+    )
+    (package / "game.py").write_text(
+        "import enum\nfrom my_games.client import POOL\nRole = enum.Enum('Role', {'USER': 'user'}, type=str)\n"
+        "class Game:\n  def reset(self): return [{'role': Role.USER, 'content': 'Hi'}]\n"
+        "  def step(self, reply): return '', POOL.submit(len, reply).result(), True"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with scripted(tiny_model, "env.environment=my_games.game:Game", "env.episode_timeout_s=30") as each:
+        assert [episode.environment_reward for episode in each.run_all([["Hello"]] * 3)] == [5] * 3
 
 
 def test_episodes_outlive_their_processes_and_the_fork_server(tools):

@@ -14,7 +14,6 @@ import xxhash
 from stepwell.algorithms.seeds import derive_seed
 from stepwell.environments.agents import AgentResult, AgentTask
 from stepwell.environments.prompts import CHUNK_CHARS, Prompter
-from stepwell.errors import StepwellError
 from stepwell.workers.rollout.endpoint.server import Endpoint
 from stepwell.workers.rollout.endpoint.session import ChatReply, ChatRequest, Refused
 from stepwell.workers.rollout.episodes.episode import Episode
@@ -49,7 +48,7 @@ class AgentSession:
         self._asked: defaultdict[int, list[asyncio.Task[ChatReply]]] = defaultdict(list)
         """The replies to each request, by its digest."""
         self._calls = 0
-        self._were_at_once = self._is_closed = False
+        self._is_closed = False
         self.error: Exception | None = None
         """A fault that is not the agent's, and that must stop the run whatever the agent makes of it."""
 
@@ -79,9 +78,11 @@ class AgentSession:
 
     async def _reply(self, request: ChatRequest, prefixes: list[int], seed: int) -> ChatReply:
         try:
-            self._count_call()
+            known = next((n for n in range(len(prefixes) - 2, 0, -1) if prefixes[n] in self._turns), 0)
+            parent = self._turns[prefixes[known]] if known and request.messages[-1]["role"] != "assistant" else None
+            self._count_call(parent)
             prompter = self._prompter.with_tools(request.tools)
-            context = self._context(prompter, request, prefixes)
+            context = self._context(prompter, request, parent, known)
             turn, _ = await self._episode.sample(prompter, context, seed, request.max_tokens, request.stop)
         except Refused:
             raise
@@ -94,35 +95,33 @@ class AgentSession:
         reason = "tool_calls" if turn.message.get("tool_calls") else turn.reply.finish_reason
         return ChatReply(f"{seed:016x}", turn.message, reason, stop, turn.length - generated, generated)
 
-    def _count_call(self) -> None:
+    def _count_call(self, parent: Turn | None) -> None:
         episode, limit = self._episode, self._episode.recipe.grpo.max_rollout_turns
-        self._were_at_once |= episode.clock.waits > 0
         if self._calls == limit:
-            race = "parallel calls of an agent reached grpo.max_rollout_turns" if self._were_at_once else None
-            episode.end(
-                "max_turns",
-                f"the agent called the model more than grpo.max_rollout_turns ({limit}) times",
-                inexact=race,
-            )
-            raise Refused(
-                f"An episode may call the model {limit} times (grpo.max_rollout_turns).", "max_turns_exceeded"
-            )
+            # Outside one conversation, another of the calls might have been the one to come too late.
+            is_in_order = parent and len(parent.path()) == limit
+            race = None if is_in_order else "an agent reached grpo.max_rollout_turns with several conversations"
+            detail = f"the agent called the model more than grpo.max_rollout_turns ({limit}) times"
+            episode.end("max_turns", detail, inexact=race)
+            message = f"An episode may call the model {limit} times (grpo.max_rollout_turns)."
+            raise Refused(message, "max_turns_exceeded")
         self._calls += 1
 
-    def _context(self, prompter: Prompter, request: ChatRequest, prefixes: list[int]) -> Context:
+    def _context(self, prompter: Prompter, request: ChatRequest, parent: Turn | None, known: int) -> Context:
+        """The first `known` messages end with `parent`'s."""
         messages, limit = request.messages, self._episode.room_after(None)
         if request.tools:
             _check_tool_calls(self._prompter)
-        known = next((n for n in range(len(messages) - 1, 0, -1) if prefixes[n] in self._turns), 0)
-        if known and messages[-1]["role"] != "assistant":
-            parent, added = self._turns[prefixes[known]], messages[known:]
+        if parent:
+            added = messages[known:]
             room, last_id = self._episode.room_after(parent), parent.reply.ids[-1]
             with _template_errors():
                 ids = prompter.continuation(messages[known - 1], added, last_id, room)
             if ids is not None:
                 return Context(parent, ids, added)
         elif len(text := _render(prompter, request)) <= CHUNK_CHARS or prompter.lengths([text], limit)[0] < limit:
-            text, ids = prompter.encode_chat(messages)
+            with _template_errors():
+                text, ids = prompter.encode_chat(messages)
             if 0 < len(ids) < limit:
                 return Context(None, ids, messages, text)
         self._episode.end("length", f"a call of the agent did not fit policy.max_total_sequence_length ({limit})")
@@ -148,8 +147,6 @@ def _render(prompter: Prompter, request: ChatRequest) -> str:
 def _template_errors() -> Iterator[None]:
     try:
         yield
-    except StepwellError:
-        raise
     except Exception as error:  # a template can raise anything
         raise Refused(f"The model's chat template refuses these messages: {error}") from None
 

@@ -11,7 +11,7 @@ class EpisodeClock:
     def __init__(self, limit_s: float) -> None:
         self._left_s, self._timeout = limit_s, asyncio.timeout(None)
         self._is_running = False
-        self.waits = 0
+        self._waits = 0
         """The episode's requests that are open now."""
 
     @asynccontextmanager
@@ -30,15 +30,15 @@ class EpisodeClock:
         if self._can_change() and (deadline := self._timeout.when()) is not None:
             self._left_s = deadline - asyncio.get_running_loop().time()
             self._timeout.reschedule(None)
-        self.waits += 1
+        self._waits += 1
         try:
             yield
         finally:
-            self.waits -= 1
+            self._waits -= 1
             self._go_on()
 
     def _go_on(self) -> None:
-        if self._can_change() and not self.waits:
+        if self._can_change() and not self._waits:
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._left_s)
 
     def _can_change(self) -> bool:

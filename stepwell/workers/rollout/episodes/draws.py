@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
+from stepwell.dataplane.weights import Version
+from stepwell.errors import VersionGone
 from stepwell.records.saved_episodes import FinishedEpisode, SavedEpisodes
 from stepwell.workers.rollout.episodes.engine import Engine
 from stepwell.workers.rollout.episodes.episode import EpisodeSpec
@@ -13,9 +15,9 @@ from stepwell.workers.rollout.groups import DrawKey
 
 class DrawState:
     def __init__(
-        self, specs: Sequence[EpisodeSpec], saved: SavedEpisodes, finished: dict[str, FinishedEpisode]
+        self, version: Version, specs: Sequence[EpisodeSpec], saved: SavedEpisodes, finished: dict[str, FinishedEpisode]
     ) -> None:
-        self.specs, self.saved, self.finished = specs, saved, finished
+        self.version, self.specs, self.saved, self.finished = version, specs, saved, finished
         self.waiting = deque(spec for spec in specs if spec.origin not in finished)
         self.running: set[asyncio.Task[None]] = set()
         self.error: Exception | None = None
@@ -28,19 +30,26 @@ class EpisodeQueue:
         self._engine, self._free = engine, concurrency
         self._draws: dict[DrawKey, DrawState] = {}
 
-    async def start(self, key: DrawKey, specs: Sequence[EpisodeSpec], saved: SavedEpisodes) -> None:
+    async def start(self, key: DrawKey, version: Version, specs: Sequence[EpisodeSpec], saved: SavedEpisodes) -> None:
         """Starts the episodes that are neither saved nor under way."""
         origins = {spec.origin for spec in specs}
         if (draw := self._draws.get(key)) and origins != {spec.origin for spec in draw.specs}:
             await self.drop(key)  # a replay gave other weights
         if not (draw := self._draws.get(key)):
-            draw = self._draws[key] = DrawState(specs, saved, await asyncio.to_thread(saved.read, origins))
+            draw = self._draws[key] = DrawState(version, specs, saved, await asyncio.to_thread(saved.read, origins))
         draw.error = None
         draw.has_ended.clear()
         self._advance(draw)
 
-    async def wait(self, key: DrawKey, seconds: float) -> bool:
-        """Whether all the draw's episodes have finished. Raises what one of them raised."""
+    async def wait(self, key: DrawKey, held: set[Version], seconds: float) -> bool:
+        """Whether all the draw's episodes have finished. Raises what one of them raised.
+
+        Draws of a version that is not `held` are dropped, since their episodes would keep their places for ever.
+        """
+        for stuck in [each for each, draw in self._draws.items() if draw.version not in held]:
+            await self.drop(stuck)
+        if key not in self._draws:
+            raise VersionGone("no copy of a batch's version is left for a generator that was replaced")
         draw = self._draws[key]
         await asyncio.wait([waiting := asyncio.create_task(draw.has_ended.wait())], timeout=seconds)
         waiting.cancel()

@@ -49,7 +49,7 @@ class Engine:
                 except RunnerLost as lost:
                     if (task := asyncio.current_task()) and task.cancelling():
                         raise asyncio.CancelledError from None
-                    killed = None if lost.is_repeatable else "an episode's process was killed twice"
+                    killed = None if lost.is_repeatable else f"an episode's process {lost}, twice"
                     episode.end("crash", f"its process {lost} on {spec.where}, twice", inexact=killed)
         return episode.finished()
 

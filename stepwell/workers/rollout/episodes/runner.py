@@ -8,12 +8,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from stepwell.environments.output import Output
-from stepwell.environments.process_tree import OUTPUT_LIMIT, describe_exit, kill_process_tree
+from stepwell.environments.output import Output, OutputLimit
+from stepwell.environments.process_tree import OUTPUT_LIMIT, describe_exit, kill_process_tree, kill_session
 from stepwell.workers.rollout.episodes.fork_server import Child, ForkServer
 from stepwell.workers.rollout.episodes.runner_calls import INTERRUPT, Answer, Loaded
 from stepwell.workers.rollout.frames import read_frame, send_frame
 
+_FLOOD = OutputLimit(lines=1_000_000, mebibytes=256)
 _GRACE_S = 1
 """How long a cancelled call has to end, before its process is killed."""
 
@@ -28,17 +29,18 @@ class RunnerLost(Exception):
 
 
 class Runner:
-    loaded: Loaded
+    loaded = Loaded([], is_async=False)
 
     def __init__(self, forks: ForkServer) -> None:
         self._forks, self._numbers = forks, count(1)
-        self._output = Output(OUTPUT_LIMIT, forwards=True)
+        self._output = Output(OUTPUT_LIMIT, forwards=True, flood=_FLOOD)
         self._answers: dict[int, asyncio.Future[Answer | RunnerLost]] = {}
         self._child: Child | None = None
         self.lost: RunnerLost | None = None
         self.is_spent = False
         """A call of it was cut short, and may have left threads or processes behind. It gets no new episodes."""
         self.episodes = 0
+        self._was_shared = False
 
     async def start(self, *, preload: bool) -> None:
         ours, theirs = socket.socketpair()
@@ -64,7 +66,7 @@ class Runner:
             if not (await asyncio.wait([answer], timeout=_GRACE_S))[0]:
                 self.kill()
                 await answer
-            if self.lost and self.episodes > 1:  # another episode may have blocked the loop
+            if self.lost and self._was_shared:  # another episode may have blocked the loop
                 raise self.lost from None
             raise
 
@@ -78,6 +80,10 @@ class Runner:
             kill_process_tree(self._child.pid)
             with suppress(ProcessLookupError):  # so young that it has no group of its own yet
                 os.kill(self._child.pid, signal.SIGKILL)
+
+    async def ended(self) -> None:
+        """For a runner that has started, and has been killed."""
+        await asyncio.wait([self._listening])
 
     def _cancel(self, number: int) -> None:
         if self.loaded.is_async:
@@ -95,17 +101,20 @@ class Runner:
         return answer.result
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        with suppress(EOFError, OSError):
+        with suppress(Exception):  # its end, or an answer that can't be read
             while True:
                 answer: Answer = await read_frame(reader)
                 if not (waiting := self._answers.pop(answer.number)).done():
                     waiting.set_result(answer)
         self._writer.close()
+        self._was_shared = self.episodes > 1
         self.kill()
         child, self._child = self._child, None  # once it is reaped, its pid may be another's
-        code = await self._forks.reap(child) if child else None
-        if self._output.has_flooded:
-            self.lost = RunnerLost(f"printed more than {OUTPUT_LIMIT}")
+        assert child
+        kill_session(child.pid)
+        code = await self._forks.reap(child)
+        if self._output.has_flooded:  # where episodes share a process, their timing decides when its count starts again
+            self.lost = RunnerLost(f"printed more than {_FLOOD}", is_repeatable=not self.loaded.is_async)
         else:
             how = "died" if code is None else f"died ({describe_exit(code)})"
             self.lost = RunnerLost(how, is_repeatable=code not in (None, -signal.SIGKILL, -signal.SIGTERM))

@@ -7,6 +7,7 @@ thread, so that signals, `asyncio.run` and global state work as they do in a scr
 import asyncio
 import gc
 import os
+import re
 import signal
 import socket
 import sys
@@ -79,7 +80,7 @@ def _serve_at_once(code: EpisodeCode, connection: Connection, concurrency: int) 
 
 def _become_runner(recipe: Recipe, code: EpisodeCode | None, descriptor: int, output: int) -> NoReturn:
     try:
-        os.setpgid(0, 0)
+        os.setsid()
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
@@ -108,7 +109,7 @@ def _preload(recipe: Recipe) -> EpisodeCode | None:
     """Imports the user's code once, for all runners to inherit.
 
     A thread does not survive a fork, and a connection can't be shared. If the code left either, each runner imports
-    the user's own modules again, and inherits only their libraries.
+    the user's own modules and packages again, and inherits only their libraries.
     """
     before, paths, process = set(sys.modules), set(sys.path), psutil.Process()
     descriptors, code = process.num_fds(), None
@@ -116,11 +117,11 @@ def _preload(recipe: Recipe) -> EpisodeCode | None:
         code = EpisodeCode(recipe)
     if process.num_fds() > descriptors or threading.active_count() > 1:
         env, code = recipe.env, None
-        named = {spec.rpartition(":")[0] for spec in (*env.tools, env.environment or "", env.agent or "")}
+        named = {re.split("[.:]", spec)[0] for spec in (*env.tools, env.environment or "", env.agent or "")}
         folders = {Path(each) for each in set(sys.path) - paths}
         for name in set(sys.modules) - before:
             file = Path(getattr(sys.modules[name], "__file__", None) or "")
-            if name in named or not folders.isdisjoint(file.parents[: name.count(".") + 2]):
+            if name.partition(".")[0] in named or not folders.isdisjoint(file.parents[: name.count(".") + 2]):
                 del sys.modules[name]
     gc.freeze()  # a collection would write to every inherited page, and so copy it
     return code

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from stepwell.configs.recipe import Recipe
-from stepwell.errors import RewardRaised
+from stepwell.errors import BadInput, RewardRaised
 from stepwell.workers.rollout.episodes.fork_server import ForkServer
 from stepwell.workers.rollout.episodes.runner import Runner, RunnerLost
 from stepwell.workers.rollout.episodes.runner_calls import Loaded
@@ -22,11 +22,12 @@ class RunnerPool:
         self._free: list[Runner] = []
         """The runners that can take an episode. The shared one stays here while it has some."""
         self._sharing, self._alone = asyncio.Lock(), asyncio.Semaphore(_MAX_ALONE)
-        self._is_async = False
+        self._killed: list[Runner] = []
+        self._is_async = self._has_started = False
 
     async def start(self) -> Loaded:
         self._free.append(runner := await self._new_runner(preload=False))
-        self._is_async = runner.loaded.is_async
+        self._is_async, self._has_started = runner.loaded.is_async, True
         return runner.loaded
 
     @asynccontextmanager
@@ -35,7 +36,7 @@ class RunnerPool:
             if alone and self._is_async:
                 await stack.enter_async_context(self._alone)
             lease = Lease(self, next(self._keys), alone, await self.take(alone))
-            stack.callback(lambda: self.give_back(lease.runner, alone))
+            stack.callback(lease.release)
             yield lease
 
     async def take(self, alone: bool) -> Runner:
@@ -56,10 +57,13 @@ class RunnerPool:
         runner.finish_episode()
         if not runner.episodes and (runner.is_spent or (alone and self._is_async)):
             runner.kill()
+            self._killed.append(runner)
         elif not self._is_async:
             self._free.append(runner)
 
     async def _new_runner(self, *, preload: bool) -> Runner:
+        while self._killed:  # which may hold a port or a lock that the import needs
+            await self._killed.pop().ended()
         limit_s, runner = self._recipe.recovery.deadlines.startup, Runner(self.forks)
         try:
             await asyncio.wait_for(runner.start(preload=preload), limit_s)
@@ -68,6 +72,10 @@ class RunnerPool:
             if isinstance(error, TimeoutError | RunnerLost):
                 how = str(error) or f"took longer than recovery.deadlines.startup ({limit_s:g} s)"
                 raise RewardRaised(f"the process that imports the episodes' code {how}") from None
+            if isinstance(error, BadInput) and self._has_started:
+                raise BadInput(
+                    f"{error}\nIt was imported once. If it can't be twice, set env.max_concurrency=1."
+                ) from None
             raise
         return runner
 
@@ -77,7 +85,7 @@ class Lease:
 
     def __init__(self, pool: RunnerPool, key: int, alone: bool, runner: Runner) -> None:
         self._pool, self._alone = pool, alone
-        self.key, self.runner = key, runner
+        self.key, self.runner, self._is_held = key, runner, True
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self.runner.call(method, *args)
@@ -85,5 +93,10 @@ class Lease:
     async def renew(self) -> None:
         """For an episode that keeps no state in its runner: moves it to another, if that one is spent."""
         if self.runner.is_spent:
-            spent, self.runner = self.runner, await self._pool.take(self._alone)
-            self._pool.give_back(spent, self._alone)
+            self.release()
+            self.runner, self._is_held = await self._pool.take(self._alone), True
+
+    def release(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            self._pool.give_back(self.runner, self._alone)
