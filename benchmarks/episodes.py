@@ -74,8 +74,9 @@ def run_tools(scratch: Path, tool, episodes: int, tokens: str = "bytes") -> tupl
     step, rollout, train = (median(lines, f"timing/train/{name}") for name in ("total_step_time", "rollout", "train"))
     print(
         f"{episodes} episodes of `{tool.__name__}`, {median(lines, 'train/mean_tool_calls'):.2f} calls and "
-        f"{median(lines, 'train/mean_gen_tokens_per_sample'):.0f} sampled {tokens} tokens each: {step:.2f} s a step (rollout "
-        f"{rollout:.2f}, train {train:.2f}; the first step {first['timing/train/total_step_time']:.2f}), {gib:.2f} GiB"
+        f"{median(lines, 'train/mean_gen_tokens_per_sample'):.0f} sampled {tokens} tokens each: "
+        f"{step:.2f} s a step (rollout {rollout:.2f}, train {train:.2f}; "
+        f"the first step {first['timing/train/total_step_time']:.2f}), {gib:.2f} GiB"
     )
     return step, gib
 

@@ -57,7 +57,7 @@ class EpisodeCode:
             raise BadInput(f"the environment's reset returned {prompt!r:.80}. It must return text, messages or None.")
         try:
             prompt = json.loads(json.dumps(prompt, default=str))  # the user's own types can't leave this process
-            return as_messages(prompt) or prompt or row.prompt  # type: ignore[no-any-return]
+            return as_messages(prompt) or prompt or row.prompt
         except BadRow as error:
             raise BadInput(f"{where}: in what the environment's reset returned, {error}") from None
 
