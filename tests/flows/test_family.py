@@ -155,7 +155,7 @@ def test_a_game_of_several_turns_is_learnt_on_the_model_s_own_tokens_and_survive
     assert tokenizer.decode(given) == "".join(answers) and sum(sample["is_generated"]) == 9
 
     shorter = load_recipe(EXAMPLES / "game/recipe.yaml", [*settings, "grpo.max_num_steps=3"])
-    faults = Fault("generator.generate", 2, "after"), Fault("trainer.update", 3)
+    faults = Fault("generator.serve", 2, "after"), Fault("trainer.update", 3)
     killed = train(shorter, project.folder / "killed", *faults).run.journal
     assert (
         all(fault.fired for fault in faults) and killed.commits[3].fingerprint == project.journal.commits[3].fingerprint
