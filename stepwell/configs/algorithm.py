@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from stepwell.configs.base import Section
-from stepwell.configs.loss import LossConfig
+from stepwell.configs.loss import DpoLoss, LossConfig, SftLoss
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
 
 
@@ -32,10 +32,10 @@ class AlgorithmConfig(Section):
     """Validate on only the first this many rows of each dataset."""
     val_num_generations_per_prompt: int = Field(1, ge=1)
     """Replies per validation prompt. One reply is greedy; several are sampled as in training."""
-    stop_at_validation_metric: Literal["accuracy", "pass_k", "reward"] = "accuracy"
-    """The validation metric that `stop_at_validation_threshold` applies to."""
+    stop_at_validation_metric: Literal["accuracy", "pass_k", "reward", "loss"] = "accuracy"
+    """The validation metric that `stop_at_validation_threshold` applies to. SFT and DPO also have `loss`."""
     stop_at_validation_threshold: float | None = None
-    """End the run at the first validation where `stop_at_validation_metric` is at least this."""
+    """End the run at the first validation where `stop_at_validation_metric` is at least this; `loss`, at most."""
 
     @model_validator(mode="after")
     def _refuse_half_of_early_stopping(self) -> Self:
@@ -66,7 +66,7 @@ class UpdateSettings(Section):
 
     optimizer: OptimizerConfig
     max_grad_norm: float | None
-    loss: LossConfig
+    loss: LossConfig | SftLoss | DpoLoss
     """Its class picks the trainer's `Objective`."""
     sampling: SamplingConfig
     global_batch_size: int | None
@@ -75,3 +75,5 @@ class UpdateSettings(Section):
     seq_logprob_error_threshold: float | None = None
     advantage_clip: tuple[float | None, float | None] = (None, None)
     """The lowest and the highest advantage, where the trainer computes them token by token."""
+    distillation_weight: float = 0.0
+    """Above 0, the batch has a teacher's logprobs."""

@@ -48,6 +48,8 @@ class DatasetConfig(RowsConfig):
     """The dataset's share of the prompts, relative to the other datasets' weights and whatever its size."""
     rewards: tuple[RewardConfig, ...] = ()
     """The dataset's own reward functions; empty means `env.rewards`."""
+    teacher: str | None = Field(None, min_length=1)
+    """The dataset's own teacher; null means `distillation.teacher`."""
 
 
 class DataConfig(RowsConfig):

@@ -1,4 +1,4 @@
-"""The `loss_fn` section."""
+"""The `loss_fn` section, and the settings of the other algorithms' losses."""
 
 from typing import Literal, Self
 
@@ -61,3 +61,20 @@ class LossConfig(Section):
         if self.disable_ppo_ratio:
             self.refuse_changed("ratio_clip_min", "ratio_clip_max", unless="`disable_ppo_ratio` is false")
         return self
+
+
+class SftLoss(Section):
+    """The mean negative logprob of the trained tokens, as a commit stores it."""
+
+    algorithm: Literal["sft"]
+
+
+class DpoLoss(Section):
+    """The settings of the `dpo` section that decide its loss, as a commit stores them."""
+
+    algorithm: Literal["dpo"]
+    reference_policy_kl_penalty: float
+    preference_average_log_probs: bool
+    preference_loss_weight: float
+    sft_loss_weight: float
+    sft_average_log_probs: bool

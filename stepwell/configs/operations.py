@@ -43,8 +43,9 @@ class DataPlaneConfig(Section):
 
 
 RANKING_METRICS = (
-    *(f"validation/{name}" for name in ("accuracy", "pass_k", "reward", "avg_length")),
+    *(f"validation/{name}" for name in ("accuracy", "pass_k", "reward", "avg_length", "loss", "teacher_kl")),
     *(f"train/{name}" for name in ("reward", "loss", "kl_penalty", "approx_entropy", "truncation_rate")),
+    *(f"train/{name}" for name in ("accuracy", "margin", "teacher_kl")),
     "train/mean_gen_tokens_per_sample",
 )
 

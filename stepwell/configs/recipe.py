@@ -2,14 +2,16 @@
 
 from typing import Any, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from stepwell.configs.algorithm import AlgorithmConfig, UpdateSettings
 from stepwell.configs.base import Section
+from stepwell.configs.distillation import DistillationConfig
 from stepwell.configs.env import EnvConfig
 from stepwell.configs.grpo import GrpoConfig
 from stepwell.configs.inputs import DataConfig
 from stepwell.configs.loss import LossConfig
+from stepwell.configs.offline import DpoConfig, SftConfig
 from stepwell.configs.operations import (
     RANKING_METRICS,
     CheckpointingConfig,
@@ -18,7 +20,7 @@ from stepwell.configs.operations import (
     LoggerConfig,
     RecoveryConfig,
 )
-from stepwell.configs.policy import PolicyConfig
+from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
@@ -35,9 +37,15 @@ class Recipe(Section):
     env: EnvConfig = EnvConfig()
     """How replies are scored."""
     grpo: GrpoConfig = GrpoConfig()
-    """Batch shape, run length and validation."""
+    """GRPO, the algorithm of a recipe with neither `sft` nor `dpo`: batch shape, run length and validation."""
     loss_fn: LossConfig = LossConfig()
     """The clipped policy-gradient loss."""
+    distillation: DistillationConfig | None = None
+    """On-policy distillation, beside `grpo`: a teacher scores the tokens that the policy sampled."""
+    sft: SftConfig | None = None
+    """Supervised fine-tuning, in place of `grpo`."""
+    dpo: DpoConfig | None = None
+    """Direct preference optimization, in place of `grpo`."""
     data_plane: DataPlaneConfig = DataPlaneConfig()
     """How rollouts and weights move between workers."""
     checkpointing: CheckpointingConfig = CheckpointingConfig()
@@ -53,8 +61,30 @@ class Recipe(Section):
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Free for your own code. A reward function with an argument named `extra` receives it."""
 
+    @model_serializer(mode="wrap")
+    def _without_other_algorithms(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """With a return annotation, pydantic would take that for the recipe's JSON schema."""
+        unused = {name for name in ("distillation", "sft", "dpo") if getattr(self, name) is None}
+        unused |= {"grpo", "loss_fn"} if self.offline else set()
+        return {key: value for key, value in dump(self).items() if key not in unused}
+
+    @model_validator(mode="after")
+    def _refuse_a_second_algorithm(self) -> Self:
+        if self.sft and self.dpo:
+            raise ValueError("sft and dpo are different algorithms: remove one, or train them as two stages")
+        if self.offline:
+            section = self.offline.section
+            self.refuse_changed("grpo", "loss_fn", "distillation", unless=f"`{section}` is removed")
+            if self.env.has_episodes:
+                raise ValueError(f"env: tools, environments and agents run only under `grpo`, not under `{section}`")
+        elif self.grpo.stop_at_validation_metric == "loss":
+            raise ValueError("grpo.stop_at_validation_metric should be accuracy, pass_k or reward")
+        return self
+
     @model_validator(mode="after")
     def _refuse_missing_rewards(self) -> Self:
+        if (self.offline or self.distillation) and not self.has_rewards:
+            return self
         if lacking := [name for name, env in self.envs.items() if not env.rewards]:
             own = f", or give the dataset {lacking[0]} its own `rewards`" if self.data.mixture else ""
             raise ValueError(f"env.rewards is not set. Add it to the recipe, or pass env.rewards=[NAME]{own}")
@@ -68,18 +98,20 @@ class Recipe(Section):
                 f"policy.train_mb_tokens ({policy.train_mb_tokens}) can't hold one sequence: raise it "
                 f"to policy.max_total_sequence_length ({policy.max_total_sequence_length}) or lower that"
             )
-        samples = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        config, samples = self.algorithm, self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        unit = "samples of a step (grpo.num_prompts_per_step x grpo.num_generations_per_prompt)"
+        if self.offline:
+            samples, unit = self.offline.batch_size, f"rows of a step ({config.section}.batch_size)"
         if samples % (policy.train_global_batch_size or samples):
             raise ValueError(
-                f"policy.train_global_batch_size ({policy.train_global_batch_size}) must divide the "
-                f"{samples} samples of a step (grpo.num_prompts_per_step x grpo.num_generations_per_prompt)"
+                f"policy.train_global_batch_size ({policy.train_global_batch_size}) must divide the {samples} {unit}"
             )
         if self.logger.mlflow.promote_to and not (
-            self.data.has_validation and self.grpo.val_at_start and self.grpo.val_at_end
+            self.data.has_validation and config.val_at_start and config.val_at_end
         ):
             raise ValueError(
                 "logger.mlflow.promote_to compares the validation before and after training: set data.validation, "
-                "and leave grpo.val_at_start and grpo.val_at_end on"
+                f"and leave {config.section}.val_at_start and {config.section}.val_at_end on"
             )
         metrics = [
             *RANKING_METRICS,
@@ -115,7 +147,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _refuse_unused_truncation(self) -> Self:
-        loss = self.update_settings().loss
+        loss = self._grpo_loss()
         ends = loss.truncated_importance_sampling_ratio, loss.truncated_importance_sampling_ratio_min
         if ends != (None, None) and not loss.use_importance_sampling_correction:
             raise ValueError("loss_fn.truncated_importance_sampling_ratio needs use_importance_sampling_correction")
@@ -127,8 +159,12 @@ class Recipe(Section):
         functions = {reward.function for env in self.envs.values() for reward in env.rewards}
         if self.loss_fn.use_kl_in_reward and grpo.adv_estimator.name != "reinforce_plus_plus":
             raise ValueError("loss_fn.use_kl_in_reward needs grpo.adv_estimator.name=reinforce_plus_plus")
-        if grpo.stop_at_validation_threshold is not None and not self.data.has_validation:
-            raise ValueError("grpo.stop_at_validation_threshold needs data.validation")
+        if (config := self.algorithm).stop_at_validation_threshold is not None:
+            key = f"{config.section}.stop_at_validation"
+            if not self.data.has_validation:
+                raise ValueError(f"{key}_threshold needs data.validation")
+            if config.stop_at_validation_metric != "loss" and not self.has_rewards:
+                raise ValueError(f"{key}_threshold needs env.rewards" + f", or {key}_metric=loss" * bool(self.offline))
         if grpo.max_rollout_turns > 1 and not env.has_episodes:
             raise ValueError("grpo.max_rollout_turns needs env.environment, env.tools or env.agent to answer each turn")
         if env.has_tools and grpo.max_rollout_turns == 1:
@@ -143,7 +179,30 @@ class Recipe(Section):
     @property
     def algorithm(self) -> AlgorithmConfig:
         """The section of the algorithm that this recipe trains with."""
-        return self.grpo
+        return self.offline or self.grpo
+
+    @property
+    def offline(self) -> SftConfig | DpoConfig | None:
+        """That section, if the replies to train on come from the data."""
+        return self.sft or self.dpo
+
+    @property
+    def has_rewards(self) -> bool:
+        """Either every dataset has some, or none has."""
+        return any(env.rewards for env in self.envs.values())
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss takes the starting model's logprobs."""
+        return bool(self.dpo or self.loss_fn.reference_policy_kl_penalty)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """A pair that can't share a micro-batch costs DPO a further forward pass, so by default the longest can."""
+        policy = self.policy
+        return policy.train_mb_tokens or max(
+            policy.micro_batch_tokens, 2 * policy.max_total_sequence_length * bool(self.dpo)
+        )
 
     @property
     def envs(self) -> dict[str, EnvConfig]:
@@ -163,20 +222,24 @@ class Recipe(Section):
         }
         return next((setting for setting, applies in reasons.items() if applies), None)
 
-    def update_settings(self, lr: float | None = None) -> UpdateSettings:
+    def _grpo_loss(self) -> LossConfig:
         corrects = self.loss_fn.use_importance_sampling_correction
         if corrects is None:
             corrects = self.grpo.async_grpo.enabled or self.policy.generation.backend == "vllm"
+        return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrects})
+
+    def update_settings(self, lr: float | None = None) -> UpdateSettings:
         return UpdateSettings(
             optimizer=self.policy.optimizer.model_copy(update={} if lr is None else {"lr": lr}),
             max_grad_norm=self.policy.max_grad_norm,
-            loss=self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrects}),
-            sampling=self.policy.generation.sampling,
+            loss=self.offline.loss if self.offline else self._grpo_loss(),
+            sampling=SamplingConfig() if self.offline else self.policy.generation.sampling,
             global_batch_size=self.policy.train_global_batch_size,
-            micro_batch_tokens=self.policy.micro_batch_tokens,
+            micro_batch_tokens=self.micro_batch_tokens,
             logprob_chunk_size=self.policy.logprob_chunk_size,
             seq_logprob_error_threshold=self.grpo.seq_logprob_error_threshold,
             advantage_clip=(self.grpo.advantage_clip_low, self.grpo.advantage_clip_high),
+            distillation_weight=self.distillation.weight if self.distillation else 0.0,
         )
 
     def without_trainer(self) -> "Recipe":

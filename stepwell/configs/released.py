@@ -26,7 +26,7 @@ def _without_new_defaults(value: Any, dumped: Any, prefix: str) -> Any:
         return dumped
     kept, order = {}, _format_1_keys()
     fields = type(value).model_fields
-    for name in sorted(fields, key=lambda name: order.get(prefix + name, len(order))):
+    for name in sorted(dumped, key=lambda name: order.get(prefix + name, len(order))):
         key, item = prefix + name, getattr(value, name)
         is_default = item == fields[name].get_default(call_default_factory=True)
         if is_default and key in RELEASED_DEFAULTS:

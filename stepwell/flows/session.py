@@ -29,7 +29,7 @@ from stepwell.tasks.run import Run
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.roles import RoleName, role_sizes
+from stepwell.workers.cluster.roles import RoleName, role_sizes, training_roles
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo}
 """By their sections of the recipe."""
@@ -54,7 +54,8 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         has_begun = bool(journal.starts.numbers())
         claim.staged.preflight(try_rewards="quick", has_begun=has_begun, cluster_has_gpus=cluster.has_gpus())
         callbacks.stage("Starting Ray")
-        choice = choose_defaults(claim.staged, cluster.hardware(recipe), callbacks, kept=kept_defaults(journal))
+        roles = training_roles(recipe, has_validation="validation" in inputs.data)
+        choice = choose_defaults(claim.staged, cluster.hardware(recipe), callbacks, roles, kept_defaults(journal))
         claim.begin(choice.defaults, callbacks)
         recipe = choice.recipe
         stack.enter_context(_recording_the_end(journal))
@@ -66,7 +67,6 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         if choice.summary:
             callbacks.note(f"GPUs: {choice.summary}")
         algorithm = ALGORITHMS[recipe.algorithm.section]()
-        roles: set[RoleName] = {"store", "trainer", "scorer", *algorithm.roles(recipe)}
         fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, roles))
         callbacks.members.append(views.enter_context(MlflowView(journal, callbacks)))
         yield Run(Plan(recipe, inputs, journal, claim.num_steps), algorithm, fleet, callbacks)

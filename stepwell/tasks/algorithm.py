@@ -6,11 +6,9 @@ An algorithm's other two parts are its section of the recipe, an `AlgorithmConfi
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.records.schema import Commit
-from stepwell.workers.cluster.roles import RoleName
 from stepwell.workers.rollout.groups import Draw
 
 if TYPE_CHECKING:
@@ -33,10 +31,6 @@ class Algorithm(ABC):
 
     is_on_policy: ClassVar[bool]
     """Whether its batches are sampled from the policy, so that each step sends the weights to the generators."""
-
-    @abstractmethod
-    def roles(self, recipe: Recipe) -> set[RoleName]:
-        """The workers that it needs besides the trainer, the scorer and the store."""
 
     def first_draw(self, run: "Run", step: int, version: Version) -> Draw:
         """For an algorithm with episodes: those that `collect` will ask for first, so that they can start earlier."""

@@ -1,7 +1,6 @@
 """GRPO: sample a group of replies to each prompt, score them, and weigh each against its group."""
 
 from stepwell.algorithms.summaries import summarise_rollouts, summarise_signal, summarise_validation
-from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.records.schema import Commit
@@ -12,15 +11,11 @@ from stepwell.tasks.reference import reference_logprobs
 from stepwell.tasks.rollout import rollout, score_validation_rows, training_draw
 from stepwell.tasks.run import Run
 from stepwell.tasks.score import join_scored, score
-from stepwell.workers.cluster.roles import RoleName, sampling_roles
 from stepwell.workers.rollout.groups import Draw, rows_to_train
 
 
 class Grpo(Algorithm):
     is_on_policy = True
-
-    def roles(self, recipe: Recipe) -> set[RoleName]:
-        return sampling_roles(recipe) | ({"reference"} if recipe.loss_fn.reference_policy_kl_penalty else set())
 
     def first_draw(self, run: Run, step: int, version: Version) -> Draw:
         grpo = run.recipe.grpo

@@ -47,6 +47,8 @@ _SAMPLE_FIELDS = {
     "sampler_logprobs": "sampler_logprobs",
     "reference_logprobs": "reference_logprobs",
     "is_generated": "is_generated",
+    "teacher_logprobs": "teacher_logprobs",
+    "chosen": "chosen",
 }
 """The columns that are read if a batch has them, and each one's field of `Sample`."""
 
@@ -240,8 +242,9 @@ class TrainerWorker(_ModelWorker):
 # These are not methods, so that a method of a user's subclass can't replace one by accident.
 def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
     lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
-    optional = (batch.tags.get(name, [None] * len(batch)) for name in ("advantage", "episode"))
-    metas = list(map(SampleMeta, batch.tags["group"], *lengths, *optional))
+    tags, missing = batch.tags, [None] * len(batch)
+    optional = tags.get("advantage", missing), tags.get("episode") or tags.get("example", missing)
+    metas = list(map(SampleMeta, tags["group"], *lengths, *optional))
     columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
 
     def read(shard: list[int]) -> list[Sample]:

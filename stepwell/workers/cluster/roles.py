@@ -45,6 +45,16 @@ def sampling_roles(recipe: Recipe) -> set[RoleName]:
     return {"generator", "episode-worker"} if recipe.env.has_episodes else {"generator"}
 
 
+def training_roles(recipe: Recipe, *, has_validation: bool) -> set[RoleName]:
+    """The workers that a run starts. SFT and DPO sample only to validate, and only if there are rewards."""
+    roles: set[RoleName] = {"store", "trainer", "scorer"}
+    if not recipe.offline or (has_validation and recipe.has_rewards):
+        roles |= sampling_roles(recipe)
+    if recipe.needs_reference:
+        roles.add("reference")
+    return roles
+
+
 def role_sizes(recipe: Recipe, roles: Collection[RoleName]) -> dict[RoleName, int]:
     """The number of workers of each of `roles` that has any, in the order of `ROLES`."""
     return {name: size for name, role in ROLES.items() if name in roles and (size := role.size(recipe))}

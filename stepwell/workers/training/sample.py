@@ -21,6 +21,10 @@ class Sample:
     """For the KL term."""
     is_generated: Sequence[bool] | None = None
     """For each reply token, whether it is the model's own and so is trained on. None means all."""
+    teacher_logprobs: Sequence[float] | None = None
+    """For distillation."""
+    chosen: bool | None = None
+    """For DPO, whether it is the preferred one of its group's two samples."""
 
 
 class SampleMeta(NamedTuple):
@@ -33,7 +37,7 @@ class SampleMeta(NamedTuple):
     """The number of the reply's tokens that are trained on."""
     advantage: float | None
     episode: int | None = None
-    """The rows of one episode count as one sample, in the loss and in an optimizer call."""
+    """The rows of one episode, or of one example of SFT or DPO, count as one sample."""
 
 
 def by_episode(metas: Mapping[int, SampleMeta]) -> list[list[int]]:
