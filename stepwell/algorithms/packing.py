@@ -26,12 +26,9 @@ class Shape(NamedTuple):
 def plan_trees(shapes: Sequence[Shape], budget: int) -> list[list[Tree]]:
     """Packs trees into rows of at most `budget` tokens. A group too large for one repeats its prompt."""
     _check_fit(shapes, budget)
-    groups: dict[Hashable, list[int]] = {}
-    for sample, shape in enumerate(shapes):
-        groups.setdefault(shape.prompt_key, []).append(sample)
     trees: list[Tree] = []
     sizes: list[int] = []
-    for group in groups.values():
+    for group in _groups(shapes):
         prompt = shapes[group[0]].prompt_length
         replies = [shapes[sample].reply_length - 1 for sample in group]
         for part in _first_fit_decreasing(replies, budget - prompt):
@@ -40,15 +37,34 @@ def plan_trees(shapes: Sequence[Shape], budget: int) -> list[list[Tree]]:
     return [[trees[i] for i in row] for row in _first_fit_decreasing(sizes, budget)]
 
 
-def plan_rows(shapes: Sequence[Shape], budget: int) -> list[list[int]]:
-    """Gives each sample its own row. A micro-batch holds at most `budget` tokens, padding included."""
+def plan_rows(shapes: Sequence[Shape], budget: int, *, whole_groups: bool = False) -> list[list[int]]:
+    """Gives each sample its own row. A micro-batch holds at most `budget` tokens, padding included.
+
+    With `whole_groups`, the samples of a prompt stay together if they fit.
+    """
     _check_fit(shapes, budget)
+
+    def longest(samples: list[int]) -> int:
+        return max(shapes[sample].tokens for sample in samples)
+
+    units: list[list[int]] = []
+    for group in _groups(shapes) if whole_groups else ([sample] for sample in range(len(shapes))):
+        units += [group] if len(group) * longest(group) <= budget else [[sample] for sample in group]
     batches: list[list[int]] = []
-    for sample in sorted(range(len(shapes)), key=lambda i: -shapes[i].tokens):
-        if not batches or (len(batches[-1]) + 1) * shapes[batches[-1][0]].tokens > budget:
+    width = 0
+    for unit in sorted(units, key=longest, reverse=True):
+        if not batches or (len(batches[-1]) + len(unit)) * width > budget:
             batches.append([])
-        batches[-1].append(sample)
+            width = longest(unit)
+        batches[-1] += unit
     return batches
+
+
+def _groups(shapes: Sequence[Shape]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for sample, shape in enumerate(shapes):
+        groups.setdefault(shape.prompt_key, []).append(sample)
+    return list(groups.values())
 
 
 def _first_fit_decreasing(sizes: Sequence[int], capacity: int) -> list[list[int]]:

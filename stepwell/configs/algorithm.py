@@ -77,3 +77,8 @@ class UpdateSettings(Section):
     """The lowest and the highest advantage, where the trainer computes them token by token."""
     distillation_weight: float = 0.0
     """Above 0, the batch has a teacher's logprobs."""
+
+    @property
+    def whole_groups(self) -> bool:
+        """Whether a sample's loss depends on the rest of its group, which then stays on one replica."""
+        return isinstance(self.loss, DpoLoss)

@@ -25,13 +25,14 @@ from stepwell.records.views import RunResult, result, write_roster
 from stepwell.tasks.algorithm import Algorithm
 from stepwell.tasks.callbacks import CallbackList
 from stepwell.tasks.grpo.algorithm import Grpo
+from stepwell.tasks.offline import Offline
 from stepwell.tasks.run import Run
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
 from stepwell.workers.cluster.ray_cluster import RayCluster
 from stepwell.workers.cluster.roles import RoleName, role_sizes, training_roles
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo}
+ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo, "sft": Offline, "dpo": Offline}
 """By their sections of the recipe."""
 
 _OPEN_PORTS = (

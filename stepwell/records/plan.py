@@ -75,9 +75,11 @@ def last_step(recipe: Recipe, inputs: Inputs, journal: Journal, committed: int) 
     """The end comes nearer when a validation meets its threshold, or when dropped rows use the epochs up early."""
     config = recipe.algorithm
     if config.stop_at_validation_threshold is not None and (validation := journal.validations.get(committed)):
-        reached = validation.metrics.get(f"validation/{config.stop_at_validation_metric}", -math.inf)
+        metric, threshold = config.stop_at_validation_metric, config.stop_at_validation_threshold
+        reached = validation.metrics.get(f"validation/{metric}", math.nan)
+        is_met = reached <= threshold if metric == "loss" else reached >= threshold
         # A fork may measure otherwise than its parent did.
-        if reached >= config.stop_at_validation_threshold and validation.method == validation_method(recipe, inputs):
+        if is_met and validation.method == validation_method(recipe, inputs):
             return committed
     return last_by_epochs(recipe, inputs, committed, journal.cursor_after(committed))
 
@@ -92,7 +94,9 @@ def last_by_epochs(recipe: Recipe, inputs: Inputs, committed: int = 0, prompts_u
 
 
 def _fixed_stride(recipe: Recipe) -> int | None:
-    """How far every batch moves the cursor. None where that depends on the batch's rewards."""
+    """How far every batch moves the cursor. None where that depends on the batch's rewards, or on its rows' lengths."""
+    if recipe.offline:
+        return None
     if not recipe.grpo.use_dynamic_sampling:
         return recipe.algorithm.rows_per_step
     return recipe.grpo.prompts_per_draw if recipe.grpo.lag > 1 else None

@@ -1,5 +1,6 @@
-"""The scorer worker. Being the one worker without a model, it also carries batches to and from disk."""
+"""The scorer worker. Being the one worker without a model, it also reads rows and carries batches to and from disk."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from stepwell.dataplane.client import DataPlaneClient
@@ -20,12 +21,19 @@ SHOWN_CHARACTERS = 4000
 class ScorerWorker(Worker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
-        self._envs = with_local_code(setup.recipe, setup.code).envs
+        self._envs = with_local_code(setup.recipe, setup.code).envs if setup.recipe.has_rewards else {}
         # Datasets with the same rewards share a grader.
         graders = {env.model_dump_json(): env for env in self._envs.values()}
         started = {key: Grader(env, setup.recipe.extra) for key, env in graders.items()}
         self._graders = {dataset: started[env.model_dump_json()] for dataset, env in self._envs.items()}
         self._batches = Batches(setup.run_folder)
+        if setup.recipe.offline:
+            from stepwell.workers.actors.examples import ExampleWriter  # transformers takes seconds to import
+
+            self._examples = ExampleWriter(setup)
+
+    def put_examples(self, split: Split, rows: Mapping[int, int], prefix: str) -> KVBatchMeta:
+        return self._examples.put(self.client, split, rows, prefix)
 
     def score(self, batch: KVBatchMeta, split: Split) -> KVBatchMeta:
         """Tags `reward`, `rewards/NAME`, `timed_out`, and `accuracy`: the score of each row's first function.

@@ -17,7 +17,7 @@ from stepwell.algorithms.summaries import generated_lengths
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version, publish_weights
-from stepwell.errors import DataLost, Gone, RunFailed, StepwellError
+from stepwell.errors import BadInput, DataLost, Gone, RunFailed, StepwellError
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import Journal
 from stepwell.workers.actors.base import GpuWorker, WorkerSetup
@@ -35,7 +35,7 @@ from stepwell.workers.training.sample import Sample, SampleMeta
 from stepwell.workers.training.sender import WeightSender
 from stepwell.workers.training.sharded_batch import ShardedBatch
 from stepwell.workers.training.tensors import to_raw
-from stepwell.workers.training.update import reference_logprobs, update
+from stepwell.workers.training.update import measure, reference_logprobs, update
 from stepwell.workers.training.usage import ModelFlops, UsageMeter
 from stepwell.workers.transfer.gather import whole_weights
 from stepwell.workers.transfer.routes import BroadcastRoute, Endpoints, SharedMemoryRoute
@@ -98,6 +98,11 @@ class TrainerWorker(_ModelWorker):
     """
 
     def __init__(self, setup: WorkerSetup) -> None:
+        if setup.recipe.offline and type(self).loss is not TrainerWorker.loss:
+            raise BadInput(
+                f"policy.worker_extension_cls: {type(self).__name__} replaces `loss`, which is GRPO's, and which "
+                f"`{setup.recipe.offline.section}` would never call. Remove that method."
+            )
         super().__init__(setup, trainable=True)
         self._checkpoints = Checkpoints(setup.run_folder, self._process_group)
         self._checkpoint_writer = CheckpointWriter(setup.run_folder)
@@ -148,6 +153,9 @@ class TrainerWorker(_ModelWorker):
         self._receipt = replace(self._new_receipt(step), batch_digest=digest, metrics=metrics, usage=usage)
         self._is_mid_update = False
         return self._receipt
+
+    def measure(self, batch: KVBatchMeta, settings: UpdateSettings) -> dict[str, float]:
+        return measure(_sharded(self, batch), objective_for(settings), settings)
 
     def check_health(self) -> None:
         """In async mode, another fault can keep the driver from ever seeing how an update ended."""

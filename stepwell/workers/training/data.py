@@ -29,19 +29,20 @@ class MicroBatch:
 
 
 class _DummySample(NamedTuple):
+    group: int = 0
     prompt_ids: Sequence[int] = (0,)
     reply_ids: Sequence[int] = (0,)
 
 
-def plan_micro_batches(batch: Sequence[Tokens], budget: int, packed: bool) -> list[list[Tree]]:
+def plan_micro_batches(
+    batch: Sequence[Tokens], budget: int, packed: bool, whole_groups: bool = False
+) -> list[list[Tree]]:
     """Each micro-batch's trees. With plain rows, a tree is one sample."""
-    shapes = [
-        Shape(np.asarray(sample.prompt_ids, np.int64).tobytes(), len(sample.prompt_ids), len(sample.reply_ids))
-        for sample in batch
-    ]
+    keys = (sample.group if whole_groups else np.asarray(sample.prompt_ids, np.int64).tobytes() for sample in batch)
+    shapes = [Shape(key, len(each.prompt_ids), len(each.reply_ids)) for key, each in zip(keys, batch, strict=True)]
     if packed:
         return plan_trees(shapes, budget)
-    return [[[sample] for sample in samples] for samples in plan_rows(shapes, budget)]
+    return [[[sample] for sample in samples] for samples in plan_rows(shapes, budget, whole_groups=whole_groups)]
 
 
 def build_micro_batch(

@@ -24,6 +24,9 @@ class Tokens(Protocol):
     """A prompt and one reply to it. Neither is empty."""
 
     @property
+    def group(self) -> int: ...
+
+    @property
     def prompt_ids(self) -> Sequence[int]: ...
 
     @property
@@ -37,10 +40,12 @@ class Forward:
     sampling: SamplingConfig
     micro_batch_tokens: int
     logprob_chunk_size: int
+    whole_groups: bool = False
+    """A group stays in one micro-batch if its longest sample would fit there once for each of its samples."""
 
     @classmethod
     def of(cls, settings: UpdateSettings) -> "Forward":
-        return cls(settings.sampling, settings.micro_batch_tokens, settings.logprob_chunk_size)
+        return cls(settings.sampling, settings.micro_batch_tokens, settings.logprob_chunk_size, settings.whole_groups)
 
 
 LossFunction = Callable[[Sequence[int], Logprobs], Tensor]

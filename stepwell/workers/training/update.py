@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from statistics import fmean
 
@@ -38,19 +39,33 @@ def update(
     parts = (chain(*samples[start : start + size]) for start in range(0, len(samples), size))
     weighed = (objective.weigh({i: batch.metas[i] for i in part}) for part in parts)
     # All shards are read first, so that lost data is found before the weights change.
-    calls = [_OptimizerCall(objective, weights, batch.own_shard(weights)) for weights in weighed if weights]
+    calls = [_OptimizerCall(objective, weights, batch, settings) for weights in weighed if weights]
     if not calls:
         return metrics
     if objective.needs_old_logprobs:
         for call in calls[1:]:  # the first call still sees the old policy
             call.old_logprobs = backend.logprobs(call.samples, forward)
-    norms = [backend.train(call.samples, forward, call, settings.optimizer, settings.max_grad_norm) for call in calls]
+    norms = []
     for call in calls:
-        on_call(batch.metas[i] for i in call.weights)
+        objective.prepare_call(backend, call.metas, call.samples)
+        norms.append(backend.train(call.samples, forward, call, settings.optimizer, settings.max_grad_norm))
+        on_call(call.metas)
+    return metrics | {"grad_norm": fmean(norms)} | _mean_metrics(backend, objective, calls)
+
+
+def measure(batch: ShardedBatch, objective: Objective, settings: UpdateSettings) -> dict[str, float]:
+    """The loss and the objective's metrics that one optimizer call on the whole batch would have. Nothing changes."""
+    call = _OptimizerCall(objective, objective.weigh(dict(enumerate(batch.metas))), batch, settings)
+    if logprobs := batch.backend.logprobs(call.samples, Forward.of(settings)):
+        joined = torch.cat(logprobs)
+        call(range(len(logprobs)), Logprobs(joined, joined))
+    return _mean_metrics(batch.backend, objective, [call])
+
+
+def _mean_metrics(backend: TrainerBackend, objective: Objective, calls: Sequence["_OptimizerCall"]) -> dict[str, float]:
     own = [(name, float(total)) for call in calls for name, total in call.sums.items() if backend.is_leader]
     sums = [pair for part in DistributedRanks().gather(own) for pair in part]
-    tokens = sum(batch.metas[i].generated for call in calls for i in call.weights)
-    metrics["grad_norm"] = fmean(norms)
+    tokens, metrics = sum(each.generated for call in calls for each in call.metas), {}
     for name in dict(sums):
         count = len(calls) if name in ("loss", *objective.weighted_metrics) else tokens
         metrics[name] = sum(total for each, total in sums if each == name) / count
@@ -58,10 +73,13 @@ def update(
 
 
 class _OptimizerCall:
-    """The backend's `LossFunction` for this replica's `shard` of one optimizer call. It sums up metrics as it goes."""
+    """The backend's `LossFunction` for this replica's shard of one optimizer call. It sums up metrics as it goes."""
 
-    def __init__(self, objective: Objective, weights: dict[int, float], shard: dict[int, Sample]) -> None:
-        self.weights, self.samples = weights, list(shard.values())
+    def __init__(
+        self, objective: Objective, weights: dict[int, float], batch: ShardedBatch, settings: UpdateSettings
+    ) -> None:
+        shard = batch.own_shard(weights, may_split=not settings.whole_groups)
+        self.metas, self.samples = [batch.metas[i] for i in weights], list(shard.values())
         self.old_logprobs: list[Tensor] | None = None
         self.sums: dict[str, Tensor | float] = defaultdict(float)
         self._objective, self._own_weights = objective, [weights[position] for position in shard]
@@ -82,6 +100,5 @@ def reference_logprobs(
     backend: TrainerBackend, samples: Sequence[Sample], settings: UpdateSettings
 ) -> list[NDArray[np.float32]]:
     """Each reply's logprobs under the starting model: without top-k and top-p, and without adapters."""
-    sampling = SamplingConfig(temperature=settings.sampling.temperature)
-    forward = Forward(sampling, settings.micro_batch_tokens, settings.logprob_chunk_size)
+    forward = replace(Forward.of(settings), sampling=SamplingConfig(temperature=settings.sampling.temperature))
     return [logprobs.numpy() for logprobs in backend.logprobs(samples, forward, base_model=True)]

@@ -41,7 +41,7 @@ def run_schedule(
     model: Stage, wrapped: nn.Module, compute: Compute, batch: Sequence[Tokens], forward: Forward, loss: LossFunction
 ) -> None:
     """Runs backward passes too if gradients are enabled. `wrapped` must then be the DDP wrapper of `model`."""
-    plans = plan_micro_batches(batch, forward.micro_batch_tokens, packed=True)
+    plans = plan_micro_batches(batch, forward.micro_batch_tokens, packed=True, whole_groups=forward.whole_groups)
     # Experts serve the tokens of all replicas, so those that are done early go on with dummy micro-batches.
     plans += [[]] * (max_over_ranks(max(len(plans), 1)) - len(plans))
     parts = model.cp_group.size() * (model.tp_group.size() if model.config.sequence_parallel else 1)

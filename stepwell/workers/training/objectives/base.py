@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepwell.algorithms.sampling import Logprobs
+from stepwell.workers.training.protocol import TrainerBackend
 from stepwell.workers.training.sample import Sample, SampleMeta
 from stepwell.workers.training.sharded_batch import ShardedBatch
 
@@ -66,6 +67,11 @@ class Objective(ABC):
 
         A sample that is left out does not go through the model. If all are, the call is not made.
         """
+
+    def prepare_call(  # noqa: B027 - optional
+        self, backend: TrainerBackend, metas: Sequence[SampleMeta], own: Sequence[Sample]
+    ) -> None:
+        """All ranks call this just before an optimizer call on `metas`, of which this replica holds `own`."""
 
     @abstractmethod
     def loss(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:

@@ -62,7 +62,7 @@ def reshard(network: Network) -> None:
 
 
 def _micro_batches(network: Network, batch: Sequence[Tokens], forward: Forward) -> Iterator[MicroBatch]:
-    plans = plan_micro_batches(batch, forward.micro_batch_tokens, network.packed)
+    plans = plan_micro_batches(batch, forward.micro_batch_tokens, network.packed, forward.whole_groups)
     if network.mesh:
         # Every pass gathers weights from all replicas, so those that are done early go on with dummy micro-batches.
         plans += [[]] * (max_over_ranks(len(plans)) - len(plans))
