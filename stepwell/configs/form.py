@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepwell.configs import schema
+from stepwell.configs.layers import algorithm_in
 from stepwell.configs.recipe import Recipe
 
-FORM_KEYS = (
-    "policy.model_name",
-    "policy.optimizer.lr",
-    "grpo.max_num_steps",
-    "grpo.num_prompts_per_step",
-    "grpo.num_generations_per_prompt",
-    "grpo.seed",
-)
+_USUAL = {
+    "grpo": ("max_num_steps", "num_prompts_per_step", "num_generations_per_prompt", "seed"),
+    "sft": ("max_num_steps", "batch_size", "seed"),
+    "dpo": ("max_num_steps", "batch_size", "reference_policy_kl_penalty", "seed"),
+}
 
 Schema = dict[str, Any]
 
@@ -29,16 +27,27 @@ _WHOLE_NUMBER = rf"{_DIGITS}(\.0*)?([eE]\+?\d+)?|\d\.\d+[eE]\+?\d+"
 _NOT_ZERO = r"(?=[^eE]*[1-9])"
 
 
+def form_keys(settings: dict[str, Any]) -> list[str]:
+    """The usual settings of the algorithm that `settings` have."""
+    section = algorithm_in(settings)
+    keys = ["policy.model_name", "policy.optimizer.lr", *(f"{section}.{name}" for name in _USUAL[section])]
+    if isinstance(distillation := settings.get("distillation"), dict):
+        # Where each dataset has its own teacher, an empty box would stand for the null.
+        keys += [*["distillation.teacher"] * bool(distillation.get("teacher")), "distillation.weight"]
+    return keys
+
+
 def with_form(parameters: Schema, settings: dict[str, Any]) -> Schema:
     """A flow's parameter schema, with the form in place of its recipe. `settings` are those of the deployment."""
     if "config" not in parameters["properties"]:
         return parameters
+    keys = form_keys(settings)
     lines = _pattern_rule(r"^([ \t\r]*([^\s=]+[ \t]*=[^\n]*)?(\n|$))*$", "One key=value on each line")
     forms: dict[str, Schema] = {
         # The form offers these two as tabs. The second admits any map, so that only the definition refuses anything.
         "config": {
             "$ref": "#/definitions/Recipe",
-            "anyOf": [_usual_settings(), {"title": "Recipe file as JSON", "type": "object", "default": settings}],
+            "anyOf": [_usual_settings(keys), {"title": "Recipe file as JSON", "type": "object", "default": settings}],
         },
         "overrides": {"type": "string", "allOf": [lines]},
         "run_dir": {"type": "string"},
@@ -50,8 +59,10 @@ def with_form(parameters: Schema, settings: dict[str, Any]) -> Schema:
     }
     recipe = Recipe.model_json_schema()
     rules = _validation_rules(recipe, recipe["$defs"], in_list=False)
+    for name in ("grpo", "loss_fn"):  # null makes way for another algorithm
+        rules["properties"][name]["type"].append("null")
     # Under `allOf`, because the UI drops the keywords that it doesn't know from everywhere else before it validates.
-    definitions = {"Recipe": {"allOf": [rules, *_errors_near_submit(rules)]}}
+    definitions = {"Recipe": {"allOf": [rules, *_errors_near_submit(rules, keys)]}}
     return parameters | {"properties": properties, "definitions": definitions}
 
 
@@ -64,7 +75,7 @@ def settings_in(parameters: Schema) -> dict[str, Any]:
 def as_shown(settings: dict[str, Any]) -> dict[str, Any]:
     """Settings for the form: its numbers as text, or their boxes look empty, and no `schedule`, which no run sets."""
     shown = copy.deepcopy({key: value for key, value in settings.items() if key != "schedule"})
-    for key in FORM_KEYS:
+    for key in form_keys(settings):
         *sections, name = key.split(".")
         section: Any = shown
         for each in sections:
@@ -75,8 +86,13 @@ def as_shown(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_whole(settings: dict[str, Any], recipe: dict[str, Any]) -> bool:
-    """Whether `settings` have every key that `recipe` has. What lies inside a free map, such as `extra`, is a value."""
+    """Whether `settings` have every key that `recipe` has, besides those of another algorithm.
+
+    What lies inside a free map, such as `extra`, is a value.
+    """
     keys = [key.split(".") for key, _ in schema.fields() if not key.startswith("schedule")]
+    if (own := algorithm_in(settings)) in settings and own != algorithm_in(recipe):
+        keys = [key for key in keys if key[0] not in schema.ALGORITHM_OF]
     return all(_has(settings, key) for key in keys if _has(recipe, key))
 
 
@@ -84,10 +100,10 @@ def _has(settings: Any, key: list[str]) -> bool:
     return not key or (isinstance(settings, dict) and key[0] in settings and _has(settings[key[0]], key[1:]))
 
 
-def _usual_settings() -> Schema:
+def _usual_settings(keys: list[str]) -> Schema:
     form: Schema = {"title": "Usual settings", "type": "object", "properties": {}}
     fields = dict(schema.fields())
-    for key in FORM_KEYS:
+    for key in keys:
         node = form
         for name in key.split("."):
             node["type"] = "object"
@@ -135,9 +151,9 @@ def _number_as_text(node: Schema) -> Schema:
     return _pattern_rule(pattern, f"A {'whole ' if is_whole else ''}number{bound}")
 
 
-def _errors_near_submit(rules: Schema) -> Iterator[Schema]:
+def _errors_near_submit(rules: Schema, keys: list[str]) -> Iterator[Schema]:
     """Repeats each usual number's error as one of the whole recipe, which the form shows below its last setting."""
-    for key in FORM_KEYS:
+    for key in keys:
         rule = rules
         for name in key.split("."):
             rule = rule["properties"][name]

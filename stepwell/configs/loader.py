@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from stepwell.configs.automatic import WEIGHT_SYNC
 from stepwell.configs.base import error_text
 from stepwell.configs.grpo import lag_above_bound
 from stepwell.configs.interpolations import resolve
+from stepwell.configs.layers import STORED, Layer, algorithm_in, choose_algorithm, merge, nulls_in
 from stepwell.configs.paths import resolve_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
@@ -29,17 +29,6 @@ AGENT_TURNS = 32
 """The default of `grpo.max_rollout_turns` with an agent."""
 
 
-@dataclass(frozen=True)
-class _Layer:
-    """One source of settings. Later layers win."""
-
-    label: str
-    folder: Path
-    keys: frozenset[Key]
-    is_by_hand: bool = True
-    """False for a whole recipe, such as a stored one or the run form's, which spells out every default."""
-
-
 def shipped_recipes() -> list[str]:
     return sorted(file.stem for file in SHIPPED.glob("*.yaml"))
 
@@ -48,7 +37,7 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Loads a YAML file or a shipped recipe, and applies `key=value` overrides. Paths become absolute."""
     file = _find_recipe(str(recipe), Path.cwd(), "")
     settings = schema.defaults()
-    layers: list[_Layer] = []
+    layers: list[Layer] = []
     for source, values in _read_with_defaults(file, ()):
         if len(layers) == MAX_FILES:
             raise BadInput(f"{file}: `defaults:` expands past the limit of {MAX_FILES} files.")
@@ -57,37 +46,45 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         else:
             values.setdefault("name", re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:100] or "run")
         settings = merge(settings, values)
-        layers.append(_Layer(_label(source), source.parent, frozenset(_leaves(values))))
+        layers.append(Layer(_label(source), source.parent, frozenset(_leaves(values)), nulls=nulls_in(values)))
+        _drop_optional_sections(settings, layers[-1])
     return _build_recipe(settings, layers, overrides, _label(file))
 
 
-def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
-    """A copy of `recipe` with `key=value` overrides applied."""
-    given = _Layer("the recipe", Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))), False)
+def override_recipe(recipe: Recipe, overrides: Sequence[str], *, is_stored: bool = False) -> Recipe:
+    """A copy of `recipe` with `key=value` overrides applied. Errors about a stored one speak of its run."""
+    label = STORED if is_stored else "the recipe"
+    given = Layer(label, Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))), False)
     return _build_recipe(_escape(recipe.model_dump(mode="json")), [given], overrides, given.label)
 
 
 def recipe_from(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Builds a recipe from nested settings, with the same checks as for a file."""
     plain = json.loads(json.dumps(settings, default=str))
-    given = _Layer("the settings", Path.cwd(), frozenset(_leaves(plain)), not set(plain) >= set(Recipe.model_fields))
+    is_whole = plain.keys() >= {*Recipe.model_fields.keys() - schema.ALGORITHM_OF.keys(), algorithm_in(plain)}
+    given = Layer("the settings", Path.cwd(), frozenset(_leaves(plain)), not is_whole, nulls_in(plain))
     return _build_recipe(merge(schema.defaults(), _escape(plain)), [given], overrides, given.label, "overrides")
 
 
 def _build_recipe(
-    settings: dict[str, Any], layers: list[_Layer], overrides: Sequence[str], label: str, source: str = "command line"
+    settings: dict[str, Any], layers: list[Layer], overrides: Sequence[str], label: str, source: str = "command line"
 ) -> Recipe:
     """`label` and `source` say in an error where the settings and the overrides came from."""
     for override in overrides:
         path, value = _parse_override(override, source)
         _assign(settings, path, value, source)
-        layers.append(_Layer(source, Path.cwd(), frozenset(_leaves(value, path))))
+        nulls = nulls_in({".".join(path): value})
+        layers.append(Layer(source, Path.cwd(), frozenset(_leaves(value, path)), nulls=nulls))
+        _drop_optional_sections(settings, layers[-1])
+    conflict = choose_algorithm(settings, layers)
+    if any(settings.get(name) is not None for name in schema.OPTIONAL_SECTIONS):
+        _leave_ranking_open(settings["checkpointing"], layers)
 
-    def origin(path: Sequence[str]) -> _Layer:
+    def origin(path: Sequence[str]) -> Layer:
         for layer in reversed(layers):
             if any(key[: len(path)] == tuple(path[: len(key)]) for key in layer.keys if path):
                 return layer
-        return _Layer(label, Path.cwd(), frozenset())
+        return Layer(label, Path.cwd(), frozenset())
 
     try:
         resolved, failures = resolve(settings, label)
@@ -98,8 +95,12 @@ def _build_recipe(
     try:
         recipe = Recipe.model_validate(resolved)
     except ValidationError as error:
-        problems = [_describe_error(details) for details in error.errors() if not _is_follow_on_error(details)]
-        raise BadInput("\n".join(f"{origin(path).label}: {text}" for path, text in problems)) from None
+        errors = [each for each in error.errors() if not _is_follow_on_error(each) and (each["loc"] or not conflict)]
+        problems = [_describe_error(details, algorithm_in(resolved)) for details in errors]
+        lines = [conflict, *(f"{origin(path).label}: {text}" for path, text in problems)]
+        raise BadInput("\n".join(filter(None, lines))) from None
+    if conflict:
+        raise BadInput(conflict)
     if recipe.env.has_agent and not any(("grpo", "max_rollout_turns") in layer.keys for layer in layers):
         recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"max_rollout_turns": AGENT_TURNS})})
     bound, lag = ("grpo", "async_grpo", "max_trajectory_age_steps"), recipe.grpo.lag
@@ -111,6 +112,24 @@ def _build_recipe(
         # It has no null, and a stored run keeps its own default unless it is told `auto`.
         recipe.policy.generation.model_fields_set.discard("weight_sync")
     return resolve_paths(recipe, lambda key: origin(key.split(".")).folder)
+
+
+def _drop_optional_sections(settings: dict[str, Any], layer: Layer) -> None:
+    """Any other section that is set to null stays as it was."""
+    settings |= dict.fromkeys(layer.nulls.intersection(schema.OPTIONAL_SECTIONS))
+
+
+def _leave_ranking_open(checkpointing: Any, layers: list[Layer]) -> None:
+    """Removes GRPO's defaults, so that the recipe fills in its own. A stored direction goes with its metric."""
+    metric, direction = (
+        max((i for i, layer in enumerate(layers) if ("checkpointing", name) in layer.keys), default=-1)
+        for name in ("metric_name", "higher_is_better")
+    )
+    if isinstance(checkpointing, dict):
+        if metric < 0:
+            checkpointing.pop("metric_name", None)
+        if direction < 0 or (metric > direction and not layers[direction].is_by_hand):
+            checkpointing.pop("higher_is_better", None)
 
 
 def _find_recipe(name: str, folder: Path, named_by: str) -> Path:
@@ -162,13 +181,6 @@ def _split_key(key: str) -> Key:
     return tuple(re.sub(r"\[(\d+)\]", r".\1", key).split("."))
 
 
-def merge(base: Any, new: Any) -> Any:
-    """Maps merge; everything else replaces. A section whose lines are all commented out changes nothing."""
-    if isinstance(base, dict) and isinstance(new, dict):
-        return base | {key: merge(base.get(key), value) for key, value in new.items()}
-    return base if isinstance(base, dict) and new is None else new
-
-
 def _assign(node: Any, path: Key, value: Any, source: str) -> None:
     for depth, part in enumerate(path):
         slot: Any = part
@@ -209,12 +221,12 @@ def _is_follow_on_error(details: ErrorDetails) -> bool:
     return details["type"] == "too_short" and bool(details["input"])
 
 
-def _describe_error(details: ErrorDetails) -> tuple[list[str], str]:
+def _describe_error(details: ErrorDetails, algorithm: str) -> tuple[list[str], str]:
     path = [str(part) for part in details["loc"]]
     key, kind = ".".join(path), details["type"]
     message = error_text(details)
     if kind == "extra_forbidden":
-        nearest = schema.nearest_key(path)
+        nearest = schema.nearest_key(path, algorithm)
         remedy = f"Did you mean {nearest}?" if nearest else "Your own settings go under `extra:`."
         return path, f"unknown key {key}. {remedy}"
     if kind == "missing":

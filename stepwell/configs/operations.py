@@ -42,14 +42,6 @@ class DataPlaneConfig(Section):
         return self
 
 
-RANKING_METRICS = (
-    *(f"validation/{name}" for name in ("accuracy", "pass_k", "reward", "avg_length", "loss", "teacher_kl")),
-    *(f"train/{name}" for name in ("reward", "loss", "kl_penalty", "approx_entropy", "truncation_rate")),
-    *(f"train/{name}" for name in ("accuracy", "margin", "teacher_kl")),
-    "train/mean_gen_tokens_per_sample",
-)
-
-
 class CheckpointingConfig(Section):
     """What is saved, and for how long."""
 
@@ -58,9 +50,9 @@ class CheckpointingConfig(Section):
     keep_top_k: int | None = Field(3, ge=1)
     """Keep this many best checkpoints, besides the two newest, which recovery needs; null keeps all."""
     metric_name: str = "validation/accuracy"
-    """The metric that ranks checkpoints. Those without it come last, the newest first."""
+    """What ranks checkpoints. Without rewards, the default is `validation/loss` or `validation/teacher_kl`."""
     higher_is_better: bool = True
-    """Whether a higher value of `checkpointing.metric_name` is better."""
+    """Whether a higher `checkpointing.metric_name` is better. Except in plain GRPO, a loss or KL defaults to false."""
     keep_last_batches: int | None = Field(None, ge=0)
     """Keep only this many newest rollout batches on disk, besides those that recovery needs; null keeps all."""
     checkpoint_must_save_by: str | None = None

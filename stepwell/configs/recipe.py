@@ -2,7 +2,15 @@
 
 from typing import Any, Self
 
-from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from stepwell.configs.algorithm import AlgorithmConfig, UpdateSettings
 from stepwell.configs.base import Section
@@ -13,7 +21,6 @@ from stepwell.configs.inputs import DataConfig
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.offline import DpoConfig, SftConfig
 from stepwell.configs.operations import (
-    RANKING_METRICS,
     CheckpointingConfig,
     ClusterConfig,
     DataPlaneConfig,
@@ -21,6 +28,7 @@ from stepwell.configs.operations import (
     RecoveryConfig,
 )
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
+from stepwell.configs.ranking import ranking_metrics, with_ranking
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
 
@@ -48,7 +56,7 @@ class Recipe(Section):
     """Direct preference optimization, in place of `grpo`."""
     data_plane: DataPlaneConfig = DataPlaneConfig()
     """How rollouts and weights move between workers."""
-    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    checkpointing: CheckpointingConfig = Field(CheckpointingConfig(), validate_default=True)
     """What is saved, and for how long."""
     recovery: RecoveryConfig = RecoveryConfig()
     """Automatic retries."""
@@ -67,6 +75,13 @@ class Recipe(Section):
         unused = {name for name in ("distillation", "sft", "dpo") if getattr(self, name) is None}
         unused |= {"grpo", "loss_fn"} if self.offline else set()
         return {key: value for key, value in dump(self).items() if key not in unused}
+
+    @field_validator("checkpointing")
+    @classmethod
+    def _rank_by_the_algorithm_s_metric(cls, value: CheckpointingConfig, info: ValidationInfo) -> CheckpointingConfig:
+        kind = next((name for name in ("sft", "dpo", "distillation") if info.data.get(name)), "grpo")
+        owners = [info.data.get("env"), *getattr(info.data.get("data"), "mixture", ())]
+        return with_ranking(value, kind, has_rewards=any(owner and owner.rewards for owner in owners))
 
     @model_validator(mode="after")
     def _refuse_a_second_algorithm(self) -> Self:
@@ -113,12 +128,9 @@ class Recipe(Section):
                 "logger.mlflow.promote_to compares the validation before and after training: set data.validation, "
                 f"and leave {config.section}.val_at_start and {config.section}.val_at_end on"
             )
-        metrics = [
-            *RANKING_METRICS,
-            *(f"train/rewards/{name}" for env in self.envs.values() for name in env.reward_names),
-        ]
+        metrics = ranking_metrics(self.kind, (name for env in self.envs.values() for name in env.reward_names))
         if self.checkpointing.metric_name not in metrics:
-            raise ValueError(f"checkpointing.metric_name should be one of {', '.join(metrics)}")
+            raise ValueError(f"checkpointing.metric_name should be one that this run gives: {', '.join(metrics)}")
         return self
 
     @model_validator(mode="after")
@@ -180,6 +192,11 @@ class Recipe(Section):
     def algorithm(self) -> AlgorithmConfig:
         """The section of the algorithm that this recipe trains with."""
         return self.offline or self.grpo
+
+    @property
+    def kind(self) -> str:
+        """The algorithm's section, or `distillation`."""
+        return "distillation" if self.distillation else self.algorithm.section
 
     @property
     def offline(self) -> SftConfig | DpoConfig | None:

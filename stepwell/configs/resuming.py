@@ -1,11 +1,17 @@
 """Which recipe keys a resumed run may change, and which decide a validation's result. Entries are prefixes."""
 
+
+def _in_each_algorithm(*names: str) -> tuple[str, ...]:
+    return tuple(f"{section}.{name}" for section in ("grpo", "sft", "dpo") for name in names)
+
+
 # These only decide what fits where. They change rounding, so a run that changes them is inexact.
 ROUNDING = (
     "policy.train_mb_tokens",
     "policy.logprob_chunk_size",
     "policy.cpu_offload",
     "policy.parallel.",
+    "distillation.parallel.",
     "policy.generation.batch_size",
     "policy.generation.replicas",
     "policy.generation.vllm_cfg.",
@@ -19,10 +25,8 @@ OPERATIONAL = (
     "logger.",
     "recovery.",
     "schedule.",
-    "grpo.val_",
-    "grpo.max_val_samples",
+    *_in_each_algorithm("val_", "max_val_samples", "stop_at_validation_"),
     "grpo.async_grpo.max_trajectory_age_steps",
-    "grpo.stop_at_validation_",
     "env.num_workers",
     "env.timeout_s",
     "env.endpoint.",
@@ -36,13 +40,17 @@ OPERATIONAL = (
     *ROUNDING,
 )
 # These may be raised on resume, or removed.
-MAY_GROW = ("grpo.max_num_steps", "grpo.max_num_epochs")
+MAY_GROW = _in_each_algorithm("max_num_steps", "max_num_epochs")
 # Two validations can be compared only if these are the same. Stored digests depend on the list.
 DECIDE_VALIDATION = (
     "data.",
     "env.",
     "extra.",
-    "grpo.seed",
+    *_in_each_algorithm("seed"),
+    "dpo.reference_policy_kl_penalty",
+    "dpo.preference_",
+    "dpo.sft_",
+    "distillation.teacher",
     "grpo.max_rollout_turns",
     "policy.generation.",
     "policy.max_total_sequence_length",

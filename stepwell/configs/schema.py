@@ -10,6 +10,10 @@ from pydantic.fields import FieldInfo
 from stepwell.configs.base import Section
 from stepwell.configs.recipe import Recipe
 
+ALGORITHM_OF = {"grpo": "grpo", "loss_fn": "grpo", "distillation": "grpo", "sft": "sft", "dpo": "dpo"}
+"""The sections that belong to one algorithm."""
+OPTIONAL_SECTIONS = ("distillation", "sft", "dpo")
+
 
 def section_of(field: FieldInfo) -> type[Section] | None:
     """The model of a field that is a section or a list of them."""
@@ -39,6 +43,11 @@ def defaults(model: type[Section] = Recipe) -> dict[str, Any]:
     return found
 
 
+def optional_defaults() -> dict[str, dict[str, Any]]:
+    """The defaults of each section that is null until a recipe names it."""
+    return {name: defaults(model) for name in OPTIONAL_SECTIONS if (model := section_of(Recipe.model_fields[name]))}
+
+
 def _without_indices(path: Sequence[str]) -> str:
     """A server's name is an index too."""
     parts = [*path[:2], *path[3:]] if tuple(path[:2]) == ("env", "mcp_servers") else path
@@ -57,13 +66,18 @@ def _keys_of(*kinds: object) -> frozenset[str]:
     return frozenset(key for key, field in fields() if field.annotation in kinds)
 
 
-def nearest_key(path: Sequence[str]) -> str | None:
+def nearest_key(path: Sequence[str], algorithm: str) -> str | None:
     """The key that was probably meant: a misspelt sibling, or the same name in another section."""
     parent, _, name = _without_indices(path).rpartition(".")
-    known = [key.rpartition(".") for key, _ in fields()]
+    # Of other algorithms' sections, only the one that the key is in. The recipe's own comes first.
+    owners = {key: ALGORITHM_OF.get(key.partition(".")[0]) if "." in key else None for key, _ in fields()}
+    usable = [key for key, owner in owners.items() if owner in (None, algorithm) or key.startswith(f"{path[0]}.")]
+    known = [key.rpartition(".") for key in sorted(usable, key=lambda key: key.rpartition(".")[0] != algorithm)]
     siblings = {leaf: "".join((head, dot, leaf)) for head, dot, leaf in known if head == parent}
     anywhere = {leaf: "".join((head, dot, leaf)) for head, dot, leaf in reversed(known)}
     name = _OTHER_NAMES.get(name, name.lower())
+    if name in _BATCH_NAMES and algorithm != "grpo":
+        name = "batch_size"
     for pool, cutoff in ((siblings, 0.75), (anywhere, 0.8), (siblings, 0.5)):
         if close := difflib.get_close_matches(name, pool, n=1, cutoff=cutoff):
             found, servers = pool[close[0]], "env.mcp_servers."
@@ -78,4 +92,9 @@ _OTHER_NAMES = {
     "max_steps": "max_num_steps",
     "max_completion_length": "max_new_tokens",
     "num_generations": "num_generations_per_prompt",
+    "num_train_epochs": "max_num_epochs",
+    "max_length": "max_total_sequence_length",
+    "beta": "reference_policy_kl_penalty",
+    "teacher_model_name_or_path": "teacher",
 }
+_BATCH_NAMES = ("num_prompts_per_step", "per_device_train_batch_size")

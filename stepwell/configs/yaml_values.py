@@ -100,6 +100,8 @@ def _construct(node: yaml.Node, key: Key) -> Any:
     if isinstance(node, yaml.MappingNode):
         return _construct_map(node, key)
     kind = node.tag.removeprefix(_TAG)
+    if kind == "null" and not node.value and key in (("grpo",), *((name,) for name in schema.OPTIONAL_SECTIONS)):
+        return {}  # a bare `sft:` names the section, and `sft: null` drops it
     if kind != "null" and (schema.takes_text(key) or kind in ("timestamp", "value")):
         return node.value
     if kind == "str" and not getattr(node, "style", None) and _EXPONENT.fullmatch(node.value):

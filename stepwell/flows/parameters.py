@@ -6,7 +6,8 @@ from prefect import get_client, get_run_logger
 from pydantic_core import to_jsonable_python
 
 from stepwell.configs import form
-from stepwell.configs.loader import merge, recipe_from
+from stepwell.configs.layers import algorithm_in, dropped_by, merge, nulls_in
+from stepwell.configs.loader import recipe_from
 from stepwell.configs.paths import resolve_paths
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.errors import BadInput
@@ -65,7 +66,10 @@ def _hydrated(parameters: dict[str, Any], variables: dict[str, Any]) -> dict[str
 
 def _filled(settings: Settings, base: Settings) -> Settings:
     """Fills `settings` in from `base`. A complete recipe is taken as it is, so that it gets no `extra` from `base`."""
-    merged: Settings = merge(base, settings)
+    nulls = nulls_in(settings)
+    if algorithm_in(settings) == "grpo":  # with nothing to take their place, these stay
+        nulls -= {"grpo", "loss_fn"}
+    merged: Settings = merge({key: value for key, value in base.items() if key not in dropped_by(nulls)}, settings)
     return settings if form.is_whole(settings, base) else merged
 
 

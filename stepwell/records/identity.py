@@ -15,6 +15,7 @@ from stepwell.configs.automatic import WEIGHT_SYNC, with_defaults
 from stepwell.configs.recipe import Recipe, flatten
 from stepwell.configs.released import stable_settings
 from stepwell.configs.resuming import DECIDE_VALIDATION, MAY_GROW, OPERATIONAL
+from stepwell.configs.schema import OPTIONAL_SECTIONS
 from stepwell.errors import BadInput, RunFailed
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, Start
@@ -70,7 +71,10 @@ def kept_defaults(journal: Journal) -> dict[str, Any]:
 
 def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     """Each key that keeps `recipe` from going on with the run, and how it differs."""
-    old, new = _identity(recipe_of(start), start.inputs), _identity(recipe, inputs)
+    stored = recipe_of(start)
+    if stored.algorithm.section != recipe.algorithm.section:
+        return {"the algorithm": f"was {stored.algorithm.section}, is now {recipe.algorithm.section}"}
+    old, new = (_own_settings(each) | _identity(each, its) for each, its in ((stored, start.inputs), (recipe, inputs)))
     found = {}
     for key in old | new:
         before, after = old.get(key), new.get(key)
@@ -83,8 +87,16 @@ def differences(start: Start, recipe: Recipe, inputs: Inputs) -> dict[str, str]:
 def validation_method(recipe: Recipe, inputs: Inputs) -> str:
     settings = {key: value for key, value in _identity(recipe, inputs).items() if key.startswith(DECIDE_VALIDATION)}
     del settings["data.train"]
+    if recipe.offline:  # at its defaults, its section leaves no other trace
+        settings["algorithm"] = recipe.offline.section
     sizes = recipe.algorithm.max_val_samples, recipe.algorithm.val_num_generations_per_prompt
     return xxhash.xxh3_64_hexdigest(json.dumps([settings, sizes], sort_keys=True).encode())
+
+
+def _own_settings(recipe: Recipe) -> dict[str, Any]:
+    """`stable_settings` leaves these out at their defaults, where a shorter run would pass for an unlimited one."""
+    settings = flatten({key: value for key, value in recipe.public().items() if key in OPTIONAL_SECTIONS})
+    return {key: value for key, value in settings.items() if not key.startswith(OPERATIONAL)}
 
 
 def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
