@@ -70,6 +70,10 @@ class ChatTemplate:
         """Opens the assistant's turn, even after a message of the assistant's."""
         return self._apply(messages)
 
+    def render_finished(self, messages: Messages) -> str:
+        """Opens no further turn."""
+        return self._apply(messages, add_generation_prompt=False)
+
     def _template_prefill(self, history: Messages) -> str:
         """What the template itself writes of the reply, such as `<think>`. It may depend on the messages: /no_think."""
         text = self._text_after(history, [])

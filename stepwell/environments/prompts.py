@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from stepwell.environments.tool_calls import history
 from stepwell.environments.tool_calls.decoder import ReplyDecoder
 from stepwell.environments.tool_calls.reply import ParsedReply
 from stepwell.environments.tool_calls.support import MARK, SAMPLE_CALL, SAMPLE_TOOL, ToolSupport
+from stepwell.environments.turns import TurnWriter
 from stepwell.errors import BadInput
 
 CHUNK_CHARS = 2**16
@@ -29,6 +30,8 @@ _LONGEST_EXACT = 32 * CHUNK_CHARS
 _TOKENS_PER_CUT = 16
 """An upper bound on how much one chunk boundary changes a text's token count."""
 _MARKUP = re.compile(r"</?(think|answer|tool_call)>|\[/?THINK\]")
+_CONTEXT_CHARS = 64
+"""How much of the preceding text may decide a token."""
 _CACHED_TOOL_SETS = 64
 _SAME_ENDS = ({"<|eot_id|>", "<|eom_id|>"}, {"<|end|>", "<|return|>", "<|call|>"})
 """Tokens that do nothing but end a message, so that one stands for another: Llama's and gpt-oss's."""
@@ -69,6 +72,7 @@ class Prompter:
         self._plain = PlainText(self._tokenizer, self._special)
         ends = [self._added[i] for i in self._model_end_ids if i in self._added]
         self._support = ToolSupport(self._without_tools, self._tokenizer, ends)
+        self._turns = TurnWriter(self._without_tools, self._support, ends, lambda: self._eos)
         self._decoder = ReplyDecoder(self._tokenizer, self._special, self._markup_ids, self._support)
         self._variant = lru_cache(_CACHED_TOOL_SETS)(self._make_variant)
         self._set_tools(tools)
@@ -88,8 +92,49 @@ class Prompter:
     def encode_chat(self, messages: Messages) -> tuple[str, list[int]]:
         """A history's text and ids. Special tokens' text in a tool's result stays plain text."""
         with _template_errors():
-            text = self.render([self._escape(m) if m["role"] == "tool" else m for m in messages], None)
-        return self._plain.restore(text), self._with_bos([self._plain.encode(text)])[0]
+            text = self.render_escaped(messages, None)
+        return self.unescape(text), self._with_bos([self._plain.encode(text)])[0]
+
+    def render_escaped(self, messages: Messages, system_prompt: str | None, opens_turn: bool = False) -> str:
+        """Like `render`, with tools' results escaped. With `opens_turn`, a final assistant message is not continued."""
+        render = self._template.render_closed if opens_turn else self._template.render
+        return render(self._escaped_messages(messages, system_prompt))
+
+    def unescape(self, text: str) -> str:
+        return self._plain.restore(text)
+
+    def separate_calls(self, messages: Messages) -> Messages:
+        """The same conversation with one assistant message for each turn that the model would generate."""
+        return history.separate_calls(messages, self._support)
+
+    def write_turn(
+        self, messages: Messages, reply: dict[str, Any], system_prompt: str | None, notes: set[str]
+    ) -> tuple[str, str]:
+        """The escaped prompt after `messages`, and `reply` as the model would generate it there, with its end token."""
+
+        def render(messages: Messages, opens_turn: bool) -> str:
+            apply = self._template.render_closed if opens_turn else self._template.render_finished
+            return apply(self._escaped_messages(messages, system_prompt))
+
+        prompt = render(messages, True)
+        text = self._turns.write(render, messages, prompt, reply, notes)
+        if not self._tokenizer.chat_template and reply.get("is_completion"):
+            text = text.removeprefix("\n\n")
+        return prompt, text
+
+    def encode_within(self, text: str, limit: int, after: str | None) -> list[int] | None:
+        """The ids of escaped text, or None if they are more than `limit`. No token reaches back into `after`."""
+        if len(text) > CHUNK_CHARS and self._estimate_length(self.unescape(text), limit + 2) > limit + 1:
+            return None
+        ids = self._with_bos([self._plain.encode(text)])[0] if after is None else self._encode_after(text, after)
+        return ids if len(ids) <= limit else None
+
+    def encode_document(self, text: str, limit: int) -> list[int] | None:
+        """The ids of text outside any template, between the tokenizer's BOS, if it adds one, and its EOS."""
+        if (ids := self.encode_within(text.removesuffix(self._eos) + self._eos, limit, None)) is None:
+            return None
+        ids = ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+        return ids if len(ids) <= limit else None
 
     def parse(self, ids: list[int], prompt_ids: Sequence[int]) -> ParsedReply:
         """Splits sampled ids into reasoning, text and calls. The prompt may have opened the reasoning."""
@@ -149,6 +194,30 @@ class Prompter:
         ids = [i for i in ids if i not in self._hidden_ids] if has_markup else ids
         return str(self._tokenizer.decode(ids, skip_special_tokens=not has_markup, clean_up_tokenization_spaces=False))
 
+    def spell(self, ids: list[int]) -> str:
+        """The text of every token, special or not."""
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _encode_after(self, text: str, after: str) -> list[int]:
+        # Alone, a text may gain a space at its start. After its real context, its first token may merge with that.
+        for context in (after[-_CONTEXT_CHARS:], "\n", self._tokenizer.eos_token or ""):
+            before, ids = self._plain.encode(context), self._plain.encode(context + text)
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self._plain.encode(text)
+
+    @cached_property
+    def _eos(self) -> str:
+        if not (eos := self._tokenizer.eos_token or self.spell(sorted(self._model_end_ids)[:1])):
+            raise BadInput("policy.model_name: the tokenizer has no eos_token to end a reply with. Give it one.")
+        return str(eos)
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """What the tokenizer puts before bare text."""
+        bos = [self._tokenizer.bos_token_id]
+        return bos if self._tokenizer("a").input_ids[:1] == bos else []
+
     def _estimate_length(self, text: str, limit: int) -> int:
         tokens = margin = 0
         for start in range(0, len(text), CHUNK_CHARS):
@@ -161,8 +230,7 @@ class Prompter:
 
     def _with_bos(self, encoded: list[list[int]]) -> list[list[int]]:
         # A chat template writes its own BOS. Only bare text needs the tokenizer's, and never its EOS.
-        bos = [self._tokenizer.bos_token_id]
-        if self._tokenizer.chat_template or self._tokenizer("a").input_ids[:1] != bos:
+        if self._tokenizer.chat_template or not (bos := self._bos):
             return encoded
         return [ids if ids[:1] == bos else bos + ids for ids in encoded]
 
@@ -186,6 +254,9 @@ class Prompter:
             system_prompt, messages = messages[0]["content"], messages[1:]
         system = history.system_messages(system_prompt, self._tools, self._support)
         return system + history.adapt(messages, self._support, bool(self._tools))
+
+    def _escaped_messages(self, messages: Messages, system_prompt: str | None) -> Messages:
+        return self._messages([self._escape(m) if m["role"] == "tool" else m for m in messages], system_prompt)
 
     def _text_between(self, reply: dict[str, Any], answer: Messages) -> str:
         """Special tokens' text in `answer` is escaped."""

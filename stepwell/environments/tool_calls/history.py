@@ -67,7 +67,18 @@ def adapt(messages: Messages, support: ToolSupport, has_tools: bool, is_appended
         unrendered |= {"tool"} if support.tools_via == "instructions" else set()
     if has_calls:
         messages = _with_native_calls(messages, support) if support.arguments_as else _with_written(messages, support)
+    if any(message.get("reasoning_content") for message in messages):
+        key = support.reasoning_key
+        messages = [m | {key: m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
     return _as_user_messages(messages, unrendered) if unrendered else messages
+
+
+def separate_calls(messages: Messages, support: ToolSupport) -> Messages:
+    """Gives each call a message of its own, if the template takes only one a turn."""
+    has_several = any(len(message.get("tool_calls") or ()) > 1 for message in messages)
+    if has_several and support.arguments_as and not support.takes_parallel_calls:
+        return _with_native_calls(messages, support)
+    return messages
 
 
 def _with_written(messages: Messages, support: ToolSupport) -> Messages:
@@ -117,7 +128,8 @@ def _turn(message: dict[str, Any], results: Messages, support: ToolSupport) -> M
     # Most templates show no ids, so only its position says which call a result answers.
     if len(calls) == 1 or support.takes_parallel_calls:
         return [message | {"tool_calls": calls}, *(result for answer in answers for result in answer)]
-    speakers = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
+    silent = {"role": "assistant", "content": "", "weight": message.get("weight", 1)}
+    speakers = [message, *[silent] * (len(calls) - 1)]
     parts = zip(speakers, calls, answers, strict=True)
     return [each for speaker, call, answer in parts for each in (speaker | {"tool_calls": [call]}, *answer)]
 

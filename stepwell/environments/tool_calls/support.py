@@ -31,8 +31,14 @@ SAMPLE_TOOL: dict[str, Any] = {
 }
 _QUESTION = {"role": "user", "content": "(the question)"}
 _TEXT_REPLY = {"role": "assistant", "content": MARK}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_REASONING_TAGS = (
+    ("<|channel>thought\n", "\n<channel|>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+)
 _RESULT, _NOTE = "(the result)", "(the note)"
-_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
 class ToolSupport:
@@ -73,14 +79,14 @@ class ToolSupport:
     def call_end(self) -> str:
         """The tag with which the template follows a reply's last call, or else nothing."""
         after = self.after_calls(self._sample) if self.arguments_as else self._dialogue.partition(MARK)[2]
-        return tag[0] if (tag := re.match(_TAG, (after or "").lstrip())) else ""
+        return tag[0] if (tag := re.match(TAG, (after or "").lstrip())) else ""
 
     @cached_property
     def reply_starts(self) -> list[str]:
         """What ends a prompt before a reply's own text, without whitespace: after a question, and after a result."""
         question = self._render([_QUESTION]).partition(_QUESTION["content"])[2]
         ends = ("".join(before_reasoning(text).split()) for text in (question, self._sample.partition(_RESULT)[2]))
-        return [end[tags[-1].start() :] if (tags := [*re.finditer(_TAG, end)]) else end for end in ends if end]
+        return [end[tags[-1].start() :] if (tags := [*re.finditer(TAG, end)]) else end for end in ends if end]
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -94,7 +100,27 @@ class ToolSupport:
     @cached_property
     def takes_text_with_reasoning(self) -> bool:
         """Whether a message with calls may have both. gpt-oss's may not."""
-        return bool(self._render(_exchange(self._arguments, content="Text.", reasoning_content="Reasoning.")))
+        fields: dict[str, Any] = {"content": "Text.", self.reasoning_key: "Reasoning."}
+        return bool(self._render(_exchange(self._arguments, **fields)))
+
+    @cached_property
+    def reasoning_key(self) -> str:
+        """The key of a message from which the template reads its reasoning. Some read it only beside calls."""
+        for key in _REASONING_KEYS:
+            fields: dict[str, Any] = {key: _NOTE}
+            if _NOTE in self._render([_QUESTION, _TEXT_REPLY | fields], is_finished=True):
+                return key
+            if _NOTE in self._render(_exchange(self._arguments, **fields)):
+                return key
+        return _REASONING_KEYS[0]
+
+    @cached_property
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What stands before and after reasoning, for a template that does not write it itself."""
+        source = str(self._tokenizer.chat_template)
+        name = found[1] if (found := re.search(r"</(\w+:think)>", source)) else "think"
+        own = (tags for tags in _REASONING_TAGS if tags[1].strip() in source)
+        return next(own, (f"<{name}>\n", f"\n</{name}>\n\n"))
 
     @cached_property
     def text_ends_turn(self) -> bool:
@@ -164,9 +190,9 @@ class ToolSupport:
     def _dialogue(self) -> str:
         return self._render([_QUESTION, _TEXT_REPLY, _QUESTION])
 
-    def _render(self, messages: Messages) -> str:
+    def _render(self, messages: Messages, is_finished: bool = False) -> str:
         try:
-            return self._template.render(messages)
+            return self._template.render_finished(messages) if is_finished else self._template.render(messages)
         except Exception:  # a template can raise anything
             return ""
 
