@@ -23,6 +23,14 @@ class RowsConfig(Section):
     """The column with the prompt, as text or chat messages; null finds it by its usual names."""
     answer_key: str | None = None
     """The column with the answer; null finds it by its usual names."""
+    completion_key: str | None = Field(None, min_length=1)
+    """For SFT, the column with the reply to train on, as text or chat messages; null finds it by its usual names."""
+    chosen_key: str | None = Field(None, min_length=1)
+    """For DPO, the column with the preferred reply or conversation; null finds it by its usual names."""
+    rejected_key: str | None = Field(None, min_length=1)
+    """For DPO, the column with the rejected reply or conversation; null finds it by its usual names."""
+    skip_untrainable_rows: bool | None = None
+    """For SFT and DPO, leave out rows with nothing to train on, with a warning; otherwise they stop the run."""
     prompt_template: str | None = None
     """A template for the prompt: `{prompt}` and each `{column}` are filled in; `{column:lettered}` lists choices."""
     continue_final_message: bool | None = None

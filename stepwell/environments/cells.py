@@ -21,6 +21,10 @@ class TypedNumber(float):
         self.text = text
 
 
+class Struct(dict[str, Any]):
+    """A map from Arrow, which has a null for each field that only other rows have."""
+
+
 class BadRow(Exception):
     """A problem in a row. The caller adds the file and line, which would be costly to format for every row."""
 

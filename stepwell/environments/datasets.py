@@ -3,10 +3,12 @@
 import json
 import os
 import tempfile
+import warnings
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -17,12 +19,17 @@ from pydantic import BaseModel
 from stepwell.configs import inputs
 from stepwell.configs.encodings import MAX_ROW, too_large
 from stepwell.environments.cells import BadRow
+from stepwell.environments.columns import column_names
+from stepwell.environments.example_rows import ExampleRow, split_key
 from stepwell.environments.readers import Records
-from stepwell.environments.rows import MAX_DEPTH, Row, RowParser, column_names, too_deep
+from stepwell.environments.rows import MAX_DEPTH, Row, RowParser, too_deep
+from stepwell.environments.shapes.source import ExampleSource, refuse_unused_settings
 from stepwell.environments.sources import Split, held_out_source, read_source
 from stepwell.errors import BadInput
 
 _JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str, check_circular=False)
+_JSON_IN_ORDER = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False)
+"""For SFT and DPO, which train on a call's arguments in the order in which the row has them."""
 _ROWS_AHEAD = 19
 
 _EncodedRow = tuple[bytes, bytes, list[Any]]
@@ -47,8 +54,11 @@ class DatasetInfo(BaseModel, frozen=True):
         return row.file or next((part.source for part in self.parts if part.name == row.dataset), self.source)
 
 
-def copy_datasets(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetInfo]:
-    """Checks every row, and writes each split to `folder`."""
+def copy_datasets(
+    data: inputs.DataConfig, folder: Path, kind: str = "grpo", warn: Callable[[str], None] = warnings.warn
+) -> dict[Split, DatasetInfo]:
+    """Checks every row, and writes each split to `folder`. `kind` is the section of the algorithm that they are for."""
+    refuse_unused_settings(data, kind)
     with ExitStack() as stack:
         copies: dict[Split, _SplitWriter] = {}
 
@@ -61,10 +71,8 @@ def copy_datasets(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetI
         for index, dataset in enumerate(data.datasets):
             assert dataset.train
             section = f"data.mixture.{index}" if data.mixture else "data"
-            rows, train = (
-                _encode_rows(dataset.train, "train", dataset, section),
-                begin("train", dataset.name, dataset.train),
-            )
+            encode = partial(_encode_rows, dataset=dataset, section=section, kind=kind, warn=warn)
+            rows, train = encode(dataset.train, "train"), begin("train", dataset.name, dataset.train)
             if size := dataset.split_validation_size:
                 held_out = begin("validation", dataset.name, dataset.train)
                 _split_off_validation(rows, train, held_out, size, f"{section}.split_validation_size", folder)
@@ -72,7 +80,7 @@ def copy_datasets(data: inputs.DataConfig, folder: Path) -> dict[Split, DatasetI
             train.extend(rows)
             is_auto = dataset.validation == "auto"
             if source := held_out_source(dataset.train, f"{section}.train") if is_auto else dataset.validation:
-                begin("validation", dataset.name, source).extend(_encode_rows(source, "validation", dataset, section))
+                begin("validation", dataset.name, source).extend(encode(source, "validation"))
         return {split: copy.info() for split, copy in copies.items()}
 
 
@@ -86,9 +94,9 @@ def describe_copies(data: inputs.DataConfig, folder: Path) -> dict[Split, Datase
                 copy = _SplitWriter(devnull)
                 for line in lines:
                     try:
-                        row = Row(*json.loads(line))
+                        row = _decode(line)
                         source = getattr(datasets[row.dataset], split) or datasets[row.dataset].train
-                    except (TypeError, KeyError):
+                    except (TypeError, LookupError):
                         raise ValueError(line) from None
                     if not copy.starts or copy.starts[-1][0] != row.dataset:
                         copy.starts.append((row.dataset, str(source), copy.rows))
@@ -139,16 +147,25 @@ class _Peekable:
         return [columns for _, columns in self._buffer]
 
 
-def _encode_rows(source: str, split: Split, dataset: inputs.DatasetConfig, section: str) -> Iterator[_EncodedRow]:
+def _encode_rows(
+    source: str, split: Split, dataset: inputs.DatasetConfig, section: str, kind: str, warn: Callable[[str], None]
+) -> Iterator[_EncodedRow]:
     name, found = [dataset.name] if dataset.name else [], False
-    for file, records in read_source(source, split, f"{section}.{split}", column_names(dataset)):
+    examples = None if kind == "grpo" else ExampleSource(dataset, section, kind)
+    names, encoder = (examples.column_names, _JSON_IN_ORDER) if examples else (column_names(dataset), _JSON)
+    for file, records in read_source(source, split, f"{section}.{split}", names):
         ending = _line_suffix("" if file == source else file, dataset.name)
         parser, rows = None, _Peekable(records)
         for line, columns in rows:
             try:
-                parser = parser or RowParser(dataset, section, columns, rows.peek)
-                values = [*parser.read(columns), *name]
-                content = _JSON.encode(values).encode()
+                if not examples:
+                    parser = parser or RowParser(dataset, section, columns, rows.peek)
+                    values = [*parser.read(columns), *name]
+                elif stored := examples.read(file, line, columns):
+                    values = [*stored, *name]
+                else:
+                    continue
+                content = encoder.encode(values).encode()
             except BadRow as error:
                 raise BadInput(f"{file}, line {line}: {error}") from None
             except UnicodeError:
@@ -159,8 +176,16 @@ def _encode_rows(source: str, split: Split, dataset: inputs.DatasetConfig, secti
                 _check_limits(content, columns, f"{file}, line {line}")
             yield b"[%d,%s%s\n" % (line, content[1:-1], ending), content, values
             found = True
+    if examples:
+        examples.finish(warn)
     if not found:
         raise BadInput(f"{section}.{split}: {source} has no rows.")
+
+
+def _decode(line: bytes) -> Row:
+    """A line of SFT or DPO has a map in the place of the prompt."""
+    values = json.loads(line)
+    return ExampleRow(*values) if isinstance(values[1], dict) else Row(*values)
 
 
 def _line_suffix(file: str, dataset: str) -> bytes:
@@ -187,6 +212,8 @@ def _split_off_validation(
     hashes = array("Q")
     with tempfile.TemporaryFile(dir=folder) as spool:
         for line, content, (prompt, answer, *_) in rows:
+            if isinstance(prompt, dict):
+                prompt, answer = split_key(prompt, answer)
             texts = [part if isinstance(part, str) else _JSON.encode(part) for part in (prompt, answer)]
             hashes.append(xxhash.xxh3_64_intdigest("\0".join(texts).encode()))
             spool.write(b"%s%s\n" % (line, content))
@@ -223,7 +250,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Row]:
         with self._file.open("rb") as lines:
-            yield from (Row(*json.loads(line)) for line in lines)
+            yield from map(_decode, lines)
 
     def take(self, indices: Iterable[int]) -> list[Row]:
         with self._file.open("rb") as lines:
@@ -231,5 +258,5 @@ class Dataset:
             rows = []
             for index in indices:
                 lines.seek(self._offsets[index])
-                rows.append(Row(*json.loads(lines.readline())))
+                rows.append(_decode(lines.readline()))
             return rows

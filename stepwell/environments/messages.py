@@ -16,7 +16,11 @@ def as_messages(value: Any) -> Messages | None:
     """None if `value` is no list of messages. Content given as text parts is joined, as chat templates do."""
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         return None
-    return [m if isinstance(m["content"], str) else m | {"content": "".join(map(_text, m["content"]))} for m in value]
+    return [m if isinstance(m["content"], str) else m | {"content": join_parts(m["content"])} for m in value]
+
+
+def join_parts(parts: list[Any]) -> str:
+    return "".join(map(_text, parts))
 
 
 def _is_message(item: Any) -> bool:

@@ -15,9 +15,10 @@ from stepwell.configs.base import error_text
 from stepwell.configs.env import RewardConfig
 from stepwell.configs.secrets import is_masked
 from stepwell.environments.built_in.base import BuiltIn
+from stepwell.environments.columns import ANSWER_KEYS
 from stepwell.environments.functions import BUILT_IN_REWARDS
 from stepwell.environments.reward_logs import LOGGERS, CallLog
-from stepwell.environments.rows import ANSWER_KEYS, Row
+from stepwell.environments.rows import Row
 from stepwell.errors import BadInput
 
 _BATCH_ONLY = ("prompts", "completions")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.configs.yaml_values import first_line
+from stepwell.environments.cells import Struct
 from stepwell.environments.readers import Records
 from stepwell.errors import BadInput
 
@@ -70,7 +71,7 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         return lambda value: value and json.loads(value)
     if types.is_struct(kind):
         fields = {field.name: _converter(field.type) for field in kind}
-        return lambda value: value and {name: convert(value[name]) for name, convert in fields.items()}
+        return lambda value: value and Struct({name: convert(value[name]) for name, convert in fields.items()})
     if types.is_map(kind):
         item = _converter(kind.item_type)
         return lambda pairs: None if pairs is None else {str(key): item(value) for key, value in pairs}

@@ -1,0 +1,1 @@
+"""Reads the many shapes of SFT and DPO rows as an `Example`."""
