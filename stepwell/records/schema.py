@@ -25,6 +25,15 @@ class Record(BaseModel, frozen=True):
     time: float = Field(default_factory=time.time)
 
 
+class Origin(BaseModel, frozen=True):
+    """The run that made a model."""
+
+    run_id: str
+    folder: str
+    step: int
+    mlflow_run_id: str | None
+
+
 class ModelInfo(BaseModel, frozen=True):
     name: str
     """The hub id, folder or MLflow URI."""
@@ -35,6 +44,7 @@ class ModelInfo(BaseModel, frozen=True):
     """For a model from MLflow's registry, the URI of its exact version."""
     base: str | None = None
     """For an adapter, the model that it was merged into. `folder` and `revision` are then the merged model's."""
+    origin: Origin | None = None
 
 
 class Inputs(BaseModel, frozen=True):
@@ -44,8 +54,15 @@ class Inputs(BaseModel, frozen=True):
     data: dict[Split, DatasetInfo]
     reward_code: dict[str, str]
     """A digest of each reward or extension file."""
+    teachers: dict[str, ModelInfo] = {}
+    """For distillation, each dataset's teacher, by the dataset's name."""
     date: datetime.date = Field(default_factory=datetime.date.today)
     """What chat templates take for today. Not every record has it, so read a stored run's with `start_date`."""
+
+    @property
+    def distinct_teachers(self) -> dict[str, ModelInfo]:
+        """Each teacher once, however it is named, under one of its datasets."""
+        return dict({model.revision: (name, model) for name, model in reversed(self.teachers.items())}.values())
 
 
 class Parent(BaseModel, frozen=True):

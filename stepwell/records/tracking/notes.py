@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 PREFECT_NAME_TAG = "prefect.flow_run_name"
-_PREFECT_ID_TAG, _DESCRIPTION_TAG = "prefect.flow_run_id", "mlflow.note.content"
+_PREFECT_ID_TAG, DESCRIPTION_TAG = "prefect.flow_run_id", "mlflow.note.content"
 _LINK = re.compile(r"\[Open this run in Prefect\]\([^)\s]*\)")
 _RANKING = re.compile(r"^\| rank \|.*(\n\|.*)*", re.MULTILINE)
 _LONGEST = 5000
@@ -24,7 +24,7 @@ def link_to_prefect(client: "MlflowClient", run_id: str, journal: Journal) -> No
         return
     run = client.get_run(run_id)
     tags, link = run.data.tags, links[-1]
-    description = tags.get(_DESCRIPTION_TAG, "")
+    description = tags.get(DESCRIPTION_TAG, "")
     if tags.get(_PREFECT_ID_TAG) != link.id or _LINK.search(description):
         _put_part(client, run_id, description, _LINK, f"[Open this run in Prefect]({link.address}{link.page})")
         client.set_tag(run_id, _PREFECT_ID_TAG, link.id)
@@ -37,7 +37,7 @@ def link_to_prefect(client: "MlflowClient", run_id: str, journal: Journal) -> No
 
 def show_ranking(client: "MlflowClient", run_id: str, table: str) -> None:
     """Puts as many rows as fit in place of the last ranking."""
-    description = client.get_run(run_id).data.tags.get(_DESCRIPTION_TAG, "")
+    description = client.get_run(run_id).data.tags.get(DESCRIPTION_TAG, "")
     room = max(0, _LONGEST - len(_RANKING.sub("", description, count=1)) - 2)
     if rows := f"{table}\n"[:room].rpartition("\n")[0]:
         _put_part(client, run_id, description, _RANKING, rows)
@@ -48,4 +48,4 @@ def _put_part(client: "MlflowClient", run_id: str, description: str, old: re.Pat
     if not found:
         text = f"{description}\n\n{new}" if description else new
     if text != description and len(text) <= max(_LONGEST, len(description)):
-        client.set_tag(run_id, _DESCRIPTION_TAG, text)
+        client.set_tag(run_id, DESCRIPTION_TAG, text)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,10 @@ import xxhash
 from stepwell.configs.recipe import flatten
 from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
-from stepwell.records.schema import End, Link, Start
-from stepwell.records.tracking.notes import PREFECT_NAME_TAG, show_ranking
+from stepwell.records.lineage import starting_run
+from stepwell.records.schema import End, Link, Origin, Start
+from stepwell.records.tracking.card import ALGORITHM_TAG, algorithm_name
+from stepwell.records.tracking.notes import DESCRIPTION_TAG, PREFECT_NAME_TAG, show_ranking
 from stepwell.records.tracking.ownership import FOLDER_TAG, ID_TAG, own_run, owner_tags
 from stepwell.records.tracking.server import TrackingServer
 
@@ -35,6 +38,8 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
         if parent := header.parent:
             tags |= {"stepwell.forked_from": parent.folder, "stepwell.fork_step": str(parent.step)}
             tags |= {_PARENT_TAG: parent.mlflow_run_id} if parent.mlflow_run_id else {}
+        elif origin := starting_run(journal):
+            tags |= _tags_of_child(client, origin, last_start(journal).inputs.model.registered, experiment)
         if candidates:
             other = next((each for each in candidates if link and each.info.run_id == link.id), candidates[0]).data.tags
             if PREFECT_NAME_TAG in other:  # that name is in the copied journal too, and is not the copy's
@@ -46,10 +51,28 @@ def open_run(client: "MlflowClient", server: TrackingServer, journal: Journal, n
         group = group_run(client, experiment, settings.group)
         log(client, run_id, {_PARENT_TAG: group.info.run_id, _GROUP_TAG: settings.group})
     if not link or (link.address, link.id) != (server.address, run_id):
-        page = f"/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
-        journal.mlflow_links.append(Link(address=server.address, id=run_id, page=page))
+        journal.mlflow_links.append(Link(address=server.address, id=run_id, page=_page(run)))
     _describe(client, run, journal)
     return run
+
+
+def _tags_of_child(client: "MlflowClient", origin: Origin, registered: str | None, experiment: str) -> dict[str, str]:
+    """Links a run to the one that made its starting model, if this server has that run."""
+    tags = {"stepwell.started_from": origin.folder, "stepwell.started_from_step": str(origin.step)}
+    parent = None
+    with suppress(Exception):  # it may be on another server, or hidden from this user
+        parent = client.get_run(origin.mlflow_run_id) if origin.mlflow_run_id else None
+    if not (parent := parent or next(iter(_search(client, experiment, origin.run_id)), None)):
+        return tags
+    tags["stepwell.started_from_run"] = parent.info.run_id
+    tags[DESCRIPTION_TAG] = f"[Open the run that made its starting model]({_page(parent).removeprefix('/')})"
+    # A model that is trained on from the registry each night would sink one level deeper in the table each night.
+    is_nested = not registered and parent.info.experiment_id == experiment
+    return tags | ({_PARENT_TAG: parent.info.run_id} if is_nested else {})
+
+
+def _page(run: Any) -> str:
+    return f"/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}?workflowType=machine_learning"
 
 
 def end_run(client: "MlflowClient", run_id: str, end: End) -> None:
@@ -89,6 +112,7 @@ def _describe(client: "MlflowClient", run: Any, journal: Journal) -> None:
     settings = {legal_name(key): _as_text(value) for key, value in settings.items()}
     tags = {
         **owner_tags(journal),
+        ALGORITHM_TAG: algorithm_name(recipe_of(start)),
         **{f"version.{name}": version for name, version in start.versions.items()},
         # A param can't change, so what a resume changed is a tag.
         **{f"resumed.{key}": value for key, value in settings.items() if known.get(key, value) != value},

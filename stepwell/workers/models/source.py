@@ -9,15 +9,17 @@ import xxhash
 from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
 from stepwell.records.files import file_digest
-from stepwell.records.schema import ModelInfo
+from stepwell.records.journal import Journal
+from stepwell.records.lineage import final_model, origin_of
+from stepwell.records.schema import ModelInfo, Origin
 from stepwell.workers.models.adapter_source import base_of, merge_once, named_base
 from stepwell.workers.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, missing_file, weight_names
 from stepwell.workers.models.hub import fetch_config, fetch_snapshot, is_complete
 
 _SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
 """The suffixes of the files that a folder's digest covers. Stored runs hold that digest, so this can't change."""
-Registry = Callable[[str], tuple[Path, str]]
-"""Turns an MLflow URI into a folder and the URI of the exact version."""
+Registry = Callable[[str], tuple[Path, str, Origin | None]]
+"""Turns an MLflow URI into a folder, the URI of the exact version, and the run that made it."""
 
 
 def resolve_model(policy: PolicyConfig, pinned: ModelInfo | None, registry: Registry, cache: Path) -> ModelInfo:
@@ -39,7 +41,10 @@ def config_folder(policy: PolicyConfig) -> Path:
                 f"policy.model_name: MLflow hands out {name} only with its weights. Name the model that it was "
                 "trained from, or a folder with its config.json."
             )
-        return fetch_config(name, revision) if _is_hub_id(name) else Path(name)
+        if _is_hub_id(name):
+            return fetch_config(name, revision)
+        journal = Journal(Path(name))  # a run keeps its model's shape, so it need not have finished
+        return journal.starting_model if journal.is_a_run() and journal.starting_model.is_dir() else _model_in(name)
 
     folder = locate(policy.model_name, policy.revision)
     if _is_adapter(folder) and not (folder / CONFIG).is_file():
@@ -60,7 +65,7 @@ def _merged(adapter: ModelInfo, registry: Registry, cache: Path) -> ModelInfo:
         raise BadInput(f"policy.model_name: {name} is an adapter too, and not a whole model.\n{remedy}")
     folder = cache / f"merged-{xxhash.xxh3_64_hexdigest(f'{adapter.revision} {base.revision}'.encode())}"
     merge_once(source, Path(base.folder), folder)
-    return ModelInfo(name=adapter.name, revision=_digest(folder), folder=str(folder), base=name)
+    return ModelInfo(name=adapter.name, revision=_digest(folder), folder=str(folder), base=name, origin=adapter.origin)
 
 
 def _locate(name: str, revision: str | None, pinned: ModelInfo | None, registry: Registry) -> ModelInfo:
@@ -69,13 +74,26 @@ def _locate(name: str, revision: str | None, pinned: ModelInfo | None, registry:
         return ModelInfo(name=name, revision=folder.name, folder=str(folder))
     if revision:
         raise BadInput(f"policy.revision is for hub models, and {name} is not one. Remove it.")
-    folder, registered = Path(name), None
     if pinned and pinned.registered and Path(pinned.folder).is_dir():
-        folder, registered = Path(pinned.folder), pinned.registered
-    elif not folder.is_absolute():
-        folder, registered = registry((pinned and pinned.registered) or name)
+        folder, registered, origin = Path(pinned.folder), pinned.registered, pinned.origin
+    elif not Path(name).is_absolute():
+        folder, registered, origin = registry((pinned and pinned.registered) or name)
+    else:
+        folder, registered = _model_in(name), None
+        origin = origin_of(folder)
     _check_files(folder)
-    return ModelInfo(name=name, revision=_digest(folder), folder=str(folder), registered=registered)
+    model = ModelInfo(name=name, revision=_digest(folder), folder=str(folder), registered=registered, origin=origin)
+    if pinned and pinned.revision != model.revision and Journal(Path(name)).is_a_run():
+        raise BadInput(f"policy.model_name: the run in {name} has another model now than this run began with.")
+    return model
+
+
+def _model_in(folder: str) -> Path:
+    """A run's folder stands for its final model."""
+    try:
+        return final_model(journal) if (journal := Journal(Path(folder))).is_a_run() else Path(folder)
+    except BadInput as error:
+        raise BadInput(f"policy.model_name: {error}") from None
 
 
 def model_folder(model: ModelInfo) -> Path:
