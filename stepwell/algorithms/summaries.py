@@ -15,14 +15,14 @@ def generated_lengths(tags: Tags, reply_lengths: Sequence[int]) -> Sequence[int]
 
 
 def summarise_rollouts(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, float]:
-    """The metrics of all that was drawn, before any group is dropped or any reward shaped."""
+    """The metrics of all that was drawn, before any group is dropped or any reward, if there are any, shaped."""
     metrics = {
-        "reward": _mean(tags["reward"]),
+        "reward": _mean(tags.get("reward", ())),
         **{name: _mean(scores) for name, scores in tags.items() if name.startswith("rewards/")},
-        **{f"datasets/{name}/reward": _mean(own["reward"]) for name, own in _by_dataset(tags).items()},
+        **{f"datasets/{name}/reward": _mean(own.get("reward", ())) for name, own in _by_dataset(tags).items()},
         "truncation_rate": _mean(reason == "length" for reason in tags["finish_reason"]),
-        "unscorable_rate": _mean(reward is None for reward in tags["reward"]),
-        "timeout_rate": _mean(map(bool, tags["timed_out"])),
+        "unscorable_rate": _mean(reward is None for reward in tags.get("reward", ())),
+        "timeout_rate": _mean(map(bool, tags.get("timed_out", ()))),
         "mean_gen_tokens_per_sample": _mean(generated_lengths(tags, reply_lengths)),
         "mean_turns": _mean(tags.get("turns", ())),
         "mean_tool_calls": _mean(tags.get("tool_calls", ())),
@@ -41,12 +41,12 @@ def summarise_validation(tags: Tags, reply_lengths: Sequence[int]) -> dict[str, 
     tags = {**tags, "generated": generated_lengths(tags, reply_lengths)}
     metrics: dict[str, float | None] = {}
     for prefix, own in {"": tags, **{f"datasets/{name}/": own for name, own in _by_dataset(tags).items()}}.items():
-        scores = own["accuracy"]
+        scores = own.get("accuracy", [None] * len(own["group"]))
         scored = ([scores[i] for i in group if scores[i] is not None] for group in group_members(own["group"]))
         metrics |= {
             f"{prefix}accuracy": _mean(scores),
             f"{prefix}pass_k": _mean(max(group, default=None) for group in scored),
-            f"{prefix}reward": _mean(own["reward"]),
+            f"{prefix}reward": _mean(own.get("reward", ())),
             f"{prefix}avg_length": _mean(own["generated"]),
         }
     return {f"validation/{name}": value for name, value in metrics.items() if value is not None}

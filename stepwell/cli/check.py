@@ -37,6 +37,8 @@ def check(args: Namespace) -> None:
         return
     grpo, example = recipe.grpo, found["examples"][0]
     print(f"Model       {model.name} (revision {model.revision[:12]})")
+    for dataset, teacher in staged.inputs.teachers.items():
+        print(f"Teacher     {teacher.name} (revision {teacher.revision[:12]}){f', for {dataset}' * bool(dataset)}")
     for split, info in data.items():
         parts = [(part.rows, part.source) for part in info.parts] or [(info.rows, info.source)]
         print(f"{split.capitalize():<12}{', '.join(f'{rows:,} rows from {source}' for rows, source in parts)}")

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from stepwell.cli.text import table
 from stepwell.configs.loader import load_recipe, override_recipe
+from stepwell.configs.policy import PolicyConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.workers.cluster.hardware import this_machine
@@ -26,13 +27,15 @@ def plan(args: Namespace) -> None:
         request = place(recipe, gpus)
     except BadInput as error:
         raise BadInput(f"--gpus {gpus}: {error}") from None
-    shape = _measure(recipe)
-    memory = predict(recipe, shape, gpus, int(gib * GIB))
+    shape, teachers = _measure(recipe.policy), _measure_teachers(recipe)
+    memory = predict(recipe, shape, gpus, int(gib * GIB), [*teachers.values()])
     if args.json:
         print(json.dumps(memory.model_dump() | {"gpus": gpus, "gpu_memory_gib": gib, "parameters": shape.parameters}))
         return
     idle = f"; {gpus - memory.gpus_used} of the {gpus} stay idle" * (memory.gpus_used < gpus)
     print(f"Model       {recipe.policy.model_name}, {shape.parameters / 1e9:.3g} B parameters")
+    for name, teacher in teachers.items():
+        print(f"Teacher     {name}, {teacher.parameters / 1e9:.3g} B parameters")
     print(f"GPUs        {request}{', colocated' * memory.colocated}{idle}")
     if memory.chosen:
         print(f"Automatic   {' '.join(f'{key}={json.dumps(value)}' for key, value in memory.chosen.items())}")
@@ -44,7 +47,7 @@ def plan(args: Namespace) -> None:
     if memory.is_tight:
         print(f"That is tight: allow {MARGIN:.0%} for the prediction's error and the allocator's gaps.")
     elif memory.advice:
-        advised = predict(override_recipe(recipe, memory.advice), shape, gpus, int(gib * GIB))
+        advised = predict(override_recipe(recipe, memory.advice), shape, gpus, int(gib * GIB), [*teachers.values()])
         print(f"It fits with these overrides, in {_peaks(advised, gib)}:\n  {' '.join(memory.advice)}")
         if caveat := caveat_of(memory.advice):
             print(caveat)
@@ -68,8 +71,16 @@ def _hardware(recipe: Recipe, gpus: int | None, gib: float | None) -> tuple[int,
     return gpus, gib
 
 
-def _measure(recipe: Recipe) -> ModelShape:
-    policy = recipe.policy
+def _measure_teachers(recipe: Recipe) -> dict[str, ModelShape]:
+    shapes = {}
+    for teacher in recipe.teachers.values():
+        if (name := teacher.policy.model_name) not in shapes:
+            with teacher.in_errors():
+                shapes[name] = _measure(teacher.policy)
+    return shapes
+
+
+def _measure(policy: PolicyConfig) -> ModelShape:
     request = {"folder": str(config_folder(policy)), "policy": policy.model_dump(mode="json"), "checks_layout": True}
     command = [sys.executable, "-P", "-m", "stepwell.workers.memory.reader"]
     done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, errors="replace")

@@ -93,6 +93,8 @@ class DeadlinesConfig(Section):
     """Seconds that a generator may take for one batch of replies, 256 validation rows or an episode's token."""
     reference: float = Field(14400, gt=0)
     """Seconds that the reference model may take for one batch's logprobs."""
+    teacher: float = Field(14400, gt=0)
+    """Seconds that the teachers may take for the logprobs of one batch, or of a validation's replies."""
     scorer: float = Field(1800, gt=0)
     """Seconds that a scorer may take for one batch's rewards."""
     episode_worker: float = Field(600, gt=0)

@@ -35,6 +35,10 @@ def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: P
     for prefix, section in ({"data": data} | mixture).items():
         anchor(section, prefix, "train", _anchor_source)
         anchor(section, prefix, "validation", _anchor_source)
+    for prefix, section in (
+        ({"distillation": settings["distillation"]} if recipe.distillation else {}) | mixture
+    ).items():
+        anchor(section, prefix, "teacher", _anchor_if_local)
     for prefix, section in ({"env": env} | mixture).items():
         for i, reward in enumerate(section["rewards"]):
             anchor(reward, f"{prefix}.rewards.{i}", "function", _anchor_function)

@@ -14,7 +14,7 @@ from pydantic import (
 
 from stepwell.configs.algorithm import AlgorithmConfig, UpdateSettings
 from stepwell.configs.base import Section
-from stepwell.configs.distillation import DistillationConfig
+from stepwell.configs.distillation import DistillationConfig, Teacher
 from stepwell.configs.env import EnvConfig
 from stepwell.configs.grpo import GrpoConfig
 from stepwell.configs.inputs import DataConfig
@@ -31,6 +31,16 @@ from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.configs.ranking import ranking_metrics, with_ranking
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
+
+_NEED_REWARDS = (
+    "adv_estimator",
+    "advantage_clip_low",
+    "advantage_clip_high",
+    "reward_scaling",
+    "reward_shaping",
+    "use_dynamic_sampling",
+)
+"""Keys of `grpo` that act only on rewards, or on the advantages that follow from them."""
 
 
 class Recipe(Section):
@@ -106,6 +116,32 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _refuse_missing_teachers(self) -> Self:
+        own = [f"data.mixture.{i}.teacher" for i, each in enumerate(self.data.mixture) if each.teacher]
+        if not (distillation := self.distillation):
+            if own:
+                remedy = "Remove it" if self.offline else "Add that, as in `distillation: {weight: 1.0}`"
+                raise ValueError(f"{own[0]} has no effect without the `distillation` section. {remedy}")
+            return self
+        if lacking := [each.name for each in self.data.datasets if not (each.teacher or distillation.teacher)]:
+            remedy = f", or give the dataset {lacking[0]} its own `teacher`" if self.data.mixture else ""
+            raise ValueError(f"distillation.teacher is not set. Name a model as in policy.model_name{remedy}")
+        for key in ("pipeline", "expert"):
+            if getattr(distillation.parallel, key) > 1 and self.policy.backend != "megatron":
+                raise ValueError(f"distillation.parallel.{key} needs policy.backend=megatron")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_needs_rewards(self) -> Self:
+        if self.distillation and not self.has_rewards:
+            for name in _NEED_REWARDS:
+                if getattr(self.grpo, name) != GrpoConfig.model_fields[name].default:
+                    raise ValueError(f"grpo.{name} has no effect without env.rewards. Remove it, or add rewards")
+            if (metric := self.checkpointing.metric_name).endswith(("/reward", "/pass_k")):
+                raise ValueError(f"checkpointing.metric_name: there is no {metric} without env.rewards")
+        return self
+
+    @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         policy = self.policy
         if policy.micro_batch_tokens < policy.max_total_sequence_length:
@@ -137,23 +173,28 @@ class Recipe(Section):
     def _refuse_a_cluster_of_the_wrong_size(self) -> Self:
         nodes, gpus = self.cluster.num_nodes, self.cluster.gpus_per_node
         generation = self.policy.generation
-        ranks, replicas = self.policy.parallel.ranks, generation.replicas or 1
+        ranks, replicas = self.training_ranks, (generation.replicas or 1) * self.needs_generator
+        rows_key = f"{self.offline.section}.batch_size" if self.offline else "grpo.num_prompts_per_step"
         slots = replicas * generation.vllm_cfg.tensor_parallel_size
         for name in ("enabled", "offload"):
             if self.why_separate_gpus and getattr(generation.colocated, name):
                 raise ValueError(f"policy.generation.colocated.{name} contradicts {self.why_separate_gpus}")
         needed = ranks + slots if self.why_separate_gpus else max(ranks, slots)
-        workers = f"{ranks} trainer ranks (policy.parallel) and {replicas} generators (policy.generation.replicas)"
+        is_trainer = ranks == self.policy.parallel.ranks
+        group = (
+            f"{ranks} {'trainer ranks (policy.parallel)' if is_trainer else 'teacher ranks (distillation.parallel)'}"
+        )
+        workers = group + f" and {replicas} generators (policy.generation.replicas)" * bool(replicas)
         if nodes and gpus and nodes * gpus < needed:
-            apart = f", which can't share one under {self.why_separate_gpus}" if self.why_separate_gpus else ""
+            apart = f", which can't share one under {self.why_separate_gpus}" * bool(self.why_separate_gpus and slots)
             raise ValueError(f"cluster.num_nodes x gpus_per_node is {nodes * gpus}, too few GPUs for {workers}{apart}")
         filled = needed if gpus and generation.colocated.enabled else ranks + slots
-        if gpus and generation.replicas is None and not generation.colocated.enabled:
-            filled = ranks + slots * self.grpo.num_prompts_per_step
-            workers = f"{ranks} trainer ranks (policy.parallel) and a generator for each of grpo.num_prompts_per_step"
+        if gpus and slots and generation.replicas is None and not generation.colocated.enabled:
+            filled = ranks + slots * self.algorithm.rows_per_step
+            workers = f"{group} and a generator for each of {rows_key}"
         if nodes and (nodes - 1) * (gpus or 1) >= filled:
             raise ValueError(f"cluster.num_nodes is {nodes}, of which {workers} would leave one idle: raise those")
-        if replicas > self.grpo.num_prompts_per_step:
+        if replicas > self.algorithm.rows_per_step:
             raise ValueError("policy.generation.replicas is more than there are prompts in a step: lower it")
         return self
 
@@ -214,6 +255,29 @@ class Recipe(Section):
         return bool(self.dpo or self.loss_fn.reference_policy_kl_penalty)
 
     @property
+    def needs_generator(self) -> bool:
+        """SFT and DPO sample only to validate with rewards. Even then, `validation: auto` may find no rows."""
+        return not self.offline or (self.has_rewards and self.data.has_validation)
+
+    @property
+    def teachers(self) -> dict[str, Teacher]:
+        """Each dataset's teacher, by the dataset's name. Empty without distillation."""
+        if not (section := self.distillation):
+            return {}
+        return {
+            each.name: Teacher(
+                f"data.mixture.{i}.teacher" if each.teacher else "distillation.teacher",
+                section.policy_of(each.teacher or section.teacher or "", self.policy),
+            )
+            for i, each in enumerate(self.data.datasets)
+        }
+
+    @property
+    def training_ranks(self) -> int:
+        """The GPUs of the trainer and the teachers, whose ranks lie on each other from rank 0 on."""
+        return max(self.policy.parallel.ranks, self.distillation.parallel.ranks if self.distillation else 1)
+
+    @property
     def micro_batch_tokens(self) -> int:
         """A pair that can't share a micro-batch costs DPO a further forward pass, so by default the longest can."""
         policy = self.policy
@@ -259,6 +323,10 @@ class Recipe(Section):
             distillation_weight=self.distillation.weight if self.distillation else 0.0,
         )
 
+    def as_teacher_of(self, dataset: str) -> "Recipe":
+        """A copy, not validated, with that dataset's teacher in the policy's place: for finding or measuring it."""
+        return self.model_copy(update={"policy": self.teachers[dataset].policy})
+
     def without_trainer(self) -> "Recipe":
         """For work that starts no trainer, and so should not be refused for what one would need."""
         policy, cluster = self.policy, self.cluster.model_copy(update={"num_nodes": None})
@@ -271,7 +339,10 @@ class Recipe(Section):
             "precision",
             "deterministic",
         }
-        return self.model_copy(update={"policy": PolicyConfig(**policy.model_dump(include=kept)), "cluster": cluster})
+        mixture = tuple(each.model_copy(update={"teacher": None}) for each in self.data.mixture)
+        no_teacher = {"distillation": None, "data": self.data.model_copy(update={"mixture": mixture})}
+        changes = {"policy": PolicyConfig(**policy.model_dump(include=kept)), "cluster": cluster}
+        return self.model_copy(update=changes | (no_teacher if self.distillation else {}))
 
     def public(self) -> dict[str, Any]:
         """The settings as plain data with secrets masked: the only form that is stored or shown."""

@@ -9,7 +9,7 @@ from stepwell.errors import BadInput
 
 GIB = 2**30
 _BYTES_PER_TOKEN = 24
-"""For a token's id, two logprobs and its text."""
+"""For a token's id, two logprobs and its text. A teacher's logprob takes 4 more."""
 
 
 def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: int) -> int:
@@ -18,19 +18,26 @@ def node_capacity(recipe: Recipe, model_dir: Path, nodes: int, validation_rows: 
         return int(recipe.data_plane.capacity_gib * GIB)
     config = recipe.algorithm
     validation_rows = min(validation_rows, config.max_val_samples or validation_rows)
-    samples = config.max_samples_per_step + validation_rows * config.val_num_generations_per_prompt
+    replies = config.val_num_generations_per_prompt * recipe.needs_generator
+    if recipe.offline:
+        replies += recipe.offline.replies_per_row
+    elif recipe.distillation:  # the teacher's KL may take replies of its own
+        replies *= 2
+    samples = config.max_samples_per_step + validation_rows * replies
     # Episodes are stored whole for their rewards, and as rows, of which an agent may give several.
-    samples *= 8 if recipe.env.has_agent else 2 if recipe.env.has_episodes else 1
-    batches = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length * _BYTES_PER_TOKEN
+    # So may a conversation of SFT.
+    samples *= 8 if recipe.env.has_agent or recipe.sft else 2 if recipe.env.has_episodes else 1
+    tokens = recipe.recovery.max_attempts * samples * recipe.policy.max_total_sequence_length
+    batches = tokens * (_BYTES_PER_TOKEN + 4 * bool(recipe.distillation))
     weights = _published_parameters(recipe, model_dir) * (2 if recipe.policy.precision == "bfloat16" else 4)
     # Pickled weights have no header to read. In fp32 they take at most twice their files' size.
     weights = weights or 2 * sum(file.stat().st_size for file in model_dir.glob("pytorch_model*.bin"))
-    return GIB // 4 + (batches + weights) * (3 if nodes > 1 else 2) // (2 * nodes)
+    return GIB // 4 + (batches + weights * recipe.needs_generator) * (3 if nodes > 1 else 2) // (2 * nodes)
 
 
 def check_capacity(recipe: Recipe, model_dir: Path, nodes: int, *, has_gpus: bool) -> None:
     precision, capacity = recipe.policy.precision, recipe.data_plane.capacity_gib
-    if capacity is None:
+    if capacity is None or not recipe.needs_generator:  # only a generator's weights pass through the store
         return
     is_halved = precision == "bfloat16" or (precision == "auto" and has_gpus)
     needed = _published_parameters(recipe, model_dir) * (2 if is_halved else 4) / GIB

@@ -1,7 +1,8 @@
 """Chooses the settings that a recipe leaves to the hardware, and refuses a run that clearly can't fit its GPUs."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -15,7 +16,7 @@ from stepwell.flows.inputs import Staged
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.cluster.hardware import Hardware
 from stepwell.workers.cluster.placement import Request, check_fits_machine, count_replicas, plan_request
-from stepwell.workers.cluster.roles import RoleName, role_sizes
+from stepwell.workers.cluster.roles import RoleName, role_sizes, training_roles
 from stepwell.workers.memory.advice import caveat_of
 from stepwell.workers.memory.phases import GIB
 from stepwell.workers.memory.predict import MemoryPlan, predict
@@ -41,10 +42,11 @@ def choose_defaults(
     staged: Staged,
     hardware: Hardware,
     callback: Callback,
-    roles: Collection[RoleName] = ("trainer", "generator"),
+    roles: Collection[RoleName] | None = None,
     kept: Mapping[str, Any] | None = None,
 ) -> Choice:
-    """`kept` has the defaults that a stored run began with. They take the place of any choice."""
+    """`roles` are by default a whole run's. `kept`, the defaults that a stored run began with, replace any choice."""
+    roles = roles or training_roles(staged.recipe, has_validation="validation" in staged.inputs.data)
     asked, kept, trains = staged.recipe, dict(kept or {}), "trainer" in roles
     replicas = count_replicas(asked, hardware.node_gpus, with_trainer=trains, is_private=hardware.is_private)
     recipe = with_defaults(asked, {REPLICAS: kept.get(REPLICAS, replicas)})
@@ -53,11 +55,12 @@ def choose_defaults(
     request, generation = plan_request(role_sizes(recipe, roles), recipe, hardware.node_gpus), recipe.policy.generation
     if hardware.is_private:
         check_fits_machine(request, recipe, hardware.node_gpus)
-    is_whole_run = trains and "generator" in roles
-    is_colocated = is_whole_run and request.is_colocated(recipe)
+    is_whole_run, samples = trains and len(roles) > 1, "generator" in roles
+    is_colocated = trains and samples and request.is_colocated(recipe)
     if is_whole_run and generation.colocated.offload and not is_colocated:
         callback.warn(f"{OFFLOAD} has no effect, because no models are colocated. Remove it.")
-    open_keys = [key for key in left_open(asked) if key != OFFLOAD or is_colocated]
+    applies = {OFFLOAD: is_colocated, REPLICAS: samples, BATCH_SIZE: samples}
+    open_keys = [key for key in left_open(asked) if applies.get(key, True)]
 
     batch_size = None if request.gpus and generation.backend == "vllm" else generation.decode_batch_size
     chosen: dict[str, Any] = {REPLICAS: replicas, BATCH_SIZE: batch_size, CHECKPOINTING: False, OFFLOAD: False}
@@ -70,9 +73,13 @@ def choose_defaults(
             callback.warn(_SLOW_EXPERTS)
         if shape and hardware.gpu_bytes:
             gpus = _gpus_to_plan_for(recipe, request, hardware)
-            memory = _predict(recipe, shape, gpus, min(hardware.gpu_bytes))
+            planned = (
+                _without_validation(recipe) if recipe.offline and not samples and recipe.needs_generator else recipe
+            )
+            predict_for = partial(_predict, planned, shape, staged.teacher_shapes(), gpus)
+            memory = predict_for(min(hardware.gpu_bytes))
             if memory and is_whole_run:
-                _refuse_or_warn(memory, recipe, shape, gpus, hardware.gpu_bytes, callback)
+                _refuse_or_warn(memory, recipe, predict_for, gpus, hardware.gpu_bytes, callback)
                 _warn_of_main_memory(memory, hardware, callback)
         safe = {CHECKPOINTING: bool(shape and shape.has_marked_layers), OFFLOAD: True}
         chosen |= safe | (memory.chosen if memory else {})
@@ -97,17 +104,30 @@ def _gpus_to_plan_for(recipe: Recipe, request: Request, hardware: Hardware) -> i
     return max(sum(request.per_node), min(own, recipe.cluster.gpus_per_node or own))
 
 
-def _predict(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> MemoryPlan | None:
+def _without_validation(recipe: Recipe) -> Recipe:
+    """For SFT or DPO whose `validation: auto` found no rows, so that the prediction counts no generator either."""
+    mixture = tuple(each.model_copy(update={"validation": None}) for each in recipe.data.mixture)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"validation": None, "mixture": mixture})})
+
+
+def _predict(
+    recipe: Recipe, shape: ModelShape, teachers: Sequence[ModelShape], gpus: int, gpu_bytes: int
+) -> MemoryPlan | None:
     """What a GPU holds does not depend on which node it is in."""
     on_one_node = recipe.model_copy(update={"cluster": ClusterConfig(num_nodes=1, gpus_per_node=gpus)})
     try:
-        return predict(on_one_node, shape, gpus, gpu_bytes)
+        return predict(on_one_node, shape, gpus, gpu_bytes, teachers)
     except (BadInput, ValidationError):  # a `Policy` has no GPUs for the generators that its recipe may keep apart
         return None
 
 
 def _refuse_or_warn(
-    memory: MemoryPlan, recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: Sequence[int], callback: Callback
+    memory: MemoryPlan,
+    recipe: Recipe,
+    predict_for: Callable[[int], MemoryPlan | None],
+    gpus: int,
+    gpu_bytes: Sequence[int],
+    callback: Callback,
 ) -> None:
     """Ray may give the run any of a cluster's GPUs, so it warns by the smallest and refuses by the largest."""
     plan = f"`stepwell plan RECIPE --gpus {gpus} --gpu-memory {min(gpu_bytes) / GIB:.0f}`"
@@ -119,7 +139,7 @@ def _refuse_or_warn(
     advice = f"It should fit with: {' '.join(memory.advice)}" if memory.advice else "It needs more or larger GPUs."
     if caveat := caveat_of(memory.advice):
         advice += f"\n{caveat} A run that has begun takes such a change only as a fork."
-    on_largest = memory if len(set(gpu_bytes)) == 1 else _predict(recipe, shape, gpus, max(gpu_bytes))
+    on_largest = memory if len(set(gpu_bytes)) == 1 else predict_for(max(gpu_bytes))
     if on_largest and on_largest.clearly_too_large and recipe.cluster.check_memory:
         raise BadInput(
             f"the run can't fit its GPUs: {problems}.\n{advice}\n{plan} shows what takes the memory. "

@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,6 +63,14 @@ class Staged:
         report = self._run("stepwell.workers.memory.reader", request)
         return None if "error" in report else ModelShape.model_validate(report)
 
+    def teacher_shapes(self) -> list[ModelShape]:
+        """Those of the distinct teachers that can be measured."""
+        shapes = []
+        for dataset, model in self.inputs.distinct_teachers.items():
+            recipe, inputs = self.recipe.as_teacher_of(dataset), self.inputs.model_copy(update={"model": model})
+            shapes.append(replace(self, recipe=recipe, inputs=inputs).model_shape())
+        return list(filter(None, shapes))
+
     def _run(self, program: str, request: dict[str, Any]) -> dict[str, Any]:
         command = [sys.executable, "-P", "-m", program]
         limit_s, output = self.recipe.recovery.deadlines.startup, Output(_OUTPUT_LIMIT, forwards=False)
@@ -112,7 +120,7 @@ def stage_inputs(
         callback.stage("Reading the data")
         try:
             kept = _link_stored_data(recipe, earlier, folder, callback) if earlier and use_stored_data else None
-            data = kept or copy_datasets(recipe.data, folder)
+            data = kept or copy_datasets(recipe.data, folder, recipe.algorithm.section, callback.warn)
         except OSError as error:
             raise RunFailed(f"can't copy the data to {folder}: {error.strerror}. Free space, or set TMPDIR.") from None
         callback.stage(f"Fetching {recipe.policy.model_name}")
@@ -121,7 +129,19 @@ def stage_inputs(
             key = f"{recipe.algorithm.section}.stop_at_validation_threshold" if has_goal else "logger.mlflow.promote_to"
             raise BadInput(f"{key} needs validation rows. Name them with data.validation=FILE.")
         model = _find_model_again(recipe, earlier, callback) if earlier else find_model(recipe)
-        yield Staged(recipe, Inputs(model=model, data=data, reward_code=reward_code), folder)
+        teachers = _find_teachers(recipe, last_start(earlier).inputs.teachers.values() if earlier else (), callback)
+        yield Staged(recipe, Inputs(model=model, data=data, reward_code=reward_code, teachers=teachers), folder)
+
+
+def _find_teachers(recipe: Recipe, pinned: Iterable[ModelInfo], callback: Callback) -> dict[str, ModelInfo]:
+    """By dataset. A name that the run or its parent has `pinned` keeps meaning the same weights."""
+    before, found = {model.name: model for model in pinned}, {}
+    for dataset, teacher in recipe.teachers.items():
+        if (name := teacher.policy.model_name) not in found:
+            callback.stage(f"Fetching {name}")
+            with teacher.in_errors():
+                found[name] = find_model(recipe.as_teacher_of(dataset), before.get(name))
+    return {dataset: found[teacher.policy.model_name] for dataset, teacher in recipe.teachers.items()}
 
 
 def _find_model_again(recipe: Recipe, earlier: Journal, callback: Callback) -> ModelInfo:

@@ -20,7 +20,7 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs, Start
 
-_BY_CONTENT = ("policy.model_name", "data.train", "data.validation")
+_BY_CONTENT = ("policy.model_name", "distillation.teacher", "data.train", "data.validation")
 _LIBRARIES = ("stepwell", "torch", "transformers", "ray", "prefect", "mlflow")
 
 
@@ -96,7 +96,7 @@ def validation_method(recipe: Recipe, inputs: Inputs) -> str:
 def _own_settings(recipe: Recipe) -> dict[str, Any]:
     """`stable_settings` leaves these out at their defaults, where a shorter run would pass for an unlimited one."""
     settings = flatten({key: value for key, value in recipe.public().items() if key in OPTIONAL_SECTIONS})
-    return {key: value for key, value in settings.items() if not key.startswith(OPERATIONAL)}
+    return {key: value for key, value in settings.items() if not key.startswith(OPERATIONAL + _BY_CONTENT)}
 
 
 def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
@@ -113,12 +113,15 @@ def _identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
         identity[command.key] = [_word_by_name(word, command.cwd) for word in settings[command.key]]
         identity.pop(command.cwd_key, None)
     identity["data.mixture"] = [
-        each | {"train": None, "validation": None, "rewards": _named(each["rewards"])}
+        {key: value for key, value in each.items() if key != "teacher"}
+        | {"train": None, "validation": None, "rewards": _named(each["rewards"])}
         for each in settings["data.mixture"]
     ]
     if extension := recipe.policy.worker_extension_cls:
         identity["policy.worker_extension_cls"] = PurePath(extension).name.rpartition(":")[2]
     identity["policy.model_name"] = f"revision {inputs.model.revision}"
+    for dataset, teacher in inputs.teachers.items():
+        identity["distillation.teacher" + f" of {dataset}" * bool(dataset)] = f"revision {teacher.revision}"
     for split, data in inputs.data.items():
         identity[f"data.{split}"] = f"{data.rows} rows with digest {data.digest}"
     return identity

@@ -123,7 +123,10 @@ def _rebuild_start(journal: Journal, find_model: FindModel) -> Iterator[_Fix]:
 
     def write(recipe: Recipe, data: dict[Split, DatasetInfo]) -> None:
         model = earlier.inputs.model if earlier else find_model(recipe)
-        inputs = Inputs(model=model, data=data, reward_code={}, date=start_date(journal))
+        teachers = (
+            earlier.inputs.teachers if earlier else {n: find_model(recipe.as_teacher_of(n)) for n in recipe.teachers}
+        )
+        inputs = Inputs(model=model, data=data, teachers=teachers, reward_code={}, date=start_date(journal))
         files.replace(file, encode_record(new_start(recipe, inputs, earlier.defaults if earlier else {})))
 
     report = f"{_problem(file)}, and has been rebuilt from"

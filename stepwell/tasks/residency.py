@@ -7,13 +7,15 @@ from stepwell.workers.actors.messages import Resident
 from stepwell.workers.cluster.fleet import Fleet
 from stepwell.workers.cluster.roles import RoleName
 
-Phase = Literal["training", "sync", "rollout", "reference"]
+Phase = Literal["training", "sync", "rollout", "reference", "teacher"]
 
+_FROZEN_LEAVE: list[tuple[RoleName, Resident]] = [("reference", "nothing"), ("teacher", "nothing")]
 _MOVES: dict[Phase, list[tuple[RoleName, Resident]]] = {
-    "training": [("generator", "nothing"), ("reference", "nothing"), ("trainer", "all")],
-    "sync": [("generator", "nothing"), ("reference", "nothing"), ("trainer", "weights"), ("generator", "weights")],
-    "rollout": [("reference", "nothing"), ("trainer", "nothing"), ("generator", "all")],
-    "reference": [("generator", "nothing"), ("trainer", "nothing"), ("reference", "all")],
+    "training": [("generator", "nothing"), *_FROZEN_LEAVE, ("trainer", "all")],
+    "sync": [("generator", "nothing"), *_FROZEN_LEAVE, ("trainer", "weights"), ("generator", "weights")],
+    "rollout": [*_FROZEN_LEAVE, ("trainer", "nothing"), ("generator", "all")],
+    "reference": [("generator", "nothing"), ("trainer", "nothing"), ("teacher", "nothing"), ("reference", "all")],
+    "teacher": [("generator", "nothing"), ("trainer", "nothing"), ("reference", "nothing"), ("teacher", "all")],
 }
 """What leaves comes before what arrives. A generator that has left has no weights, so `sync` precedes `rollout`."""
 

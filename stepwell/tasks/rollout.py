@@ -1,7 +1,10 @@
 """Samples from a policy version, as single replies or as episodes: for a step's prompts, or the validation rows."""
 
+from collections.abc import Iterator
+
 from stepwell.algorithms.seeds import derive_seed
 from stepwell.algorithms.sharding import even_ranges
+from stepwell.configs.policy import SamplingConfig
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.tasks.episodes import start_draws, take_draw
@@ -35,12 +38,23 @@ def rollout(run: Run, step: int, version: Version, groups: range, group_size: in
 
 def score_validation_rows(run: Run, version: Version) -> KVBatchMeta:
     """Scored replies or episodes, with a group for each row."""
+    sampling = (
+        run.recipe.policy.generation.sampling if run.recipe.algorithm.val_num_generations_per_prompt > 1 else None
+    )
+    return join_scored(
+        [add_rewards(run, each, "validation") for each in sample_validation_rows(run, version, sampling)]
+    )
+
+
+def sample_validation_rows(
+    run: Run, version: Version, sampling: SamplingConfig | None, first_group: int = 0
+) -> Iterator[KVBatchMeta]:
+    """Draw by draw. No `sampling` means greedy. A second pass over the rows needs group numbers of its own."""
     run.publisher.sync(version)
     seed, count = run.recipe.algorithm.seed, run.recipe.algorithm.val_num_generations_per_prompt
-    sampling = run.recipe.policy.generation.sampling if count > 1 else None
     # Every version gets the same seeds, so that a difference between two is not the luck of the draw.
     requests = [
-        GroupRequest(row, row, [derive_seed(seed, "validation", row, i) for i in range(count)])
+        GroupRequest(first_group + row, row, [derive_seed(seed, "validation", row, i) for i in range(count)])
         for row in run.plan.validation_rows()
     ]
     size = _VALIDATION_ROWS_PER_CALL * run.fleet.generators.size
@@ -51,7 +65,7 @@ def score_validation_rows(run: Run, version: Version) -> KVBatchMeta:
     if run.recipe.env.has_episodes:
         start_draws(run, draws)
     sample = take_draw if run.recipe.env.has_episodes else _single_replies
-    return join_scored([add_rewards(run, sample(run, draw), "validation") for draw in draws])
+    return (sample(run, draw) for draw in draws)
 
 
 def _single_replies(run: Run, draw: Draw) -> KVBatchMeta:

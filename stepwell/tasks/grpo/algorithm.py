@@ -6,6 +6,7 @@ from stepwell.dataplane.weights import Version
 from stepwell.records.schema import Commit
 from stepwell.tasks.algorithm import Algorithm, Collected
 from stepwell.tasks.grpo.advantages import advantages, groups_with_unequal_rewards
+from stepwell.tasks.grpo.distillation import teacher_logprobs, validate_with_teacher, with_zero_advantages
 from stepwell.tasks.grpo.health import refuse_a_run_without_signal, step_warnings
 from stepwell.tasks.reference import reference_logprobs
 from stepwell.tasks.rollout import rollout, score_validation_rows, training_draw
@@ -23,15 +24,23 @@ class Grpo(Algorithm):
 
     def collect(self, run: Run, step: int, version: Version) -> Collected:
         drawn = self._sample_and_score(run, step, version)
-        batch = advantages(run, drawn)
-        metrics = summarise_rollouts(drawn.tags, drawn.reply_lengths) | summarise_signal(batch.tags)
+        metrics = summarise_rollouts(drawn.tags, drawn.reply_lengths)
+        if run.recipe.has_rewards:
+            batch = advantages(run, drawn)
+            metrics |= summarise_signal(batch.tags)
+        else:
+            batch = with_zero_advantages(run, drawn)
         if run.recipe.env.has_episodes:
             batch = rows_to_train(batch)
         if run.recipe.loss_fn.reference_policy_kl_penalty:
             batch = reference_logprobs(run, batch)
+        if run.recipe.distillation:
+            batch = teacher_logprobs(run, batch)
         return Collected(batch, metrics, run.plan.rows_used(len(set(drawn.tags["group"]))))
 
     def validate(self, run: Run, version: Version) -> tuple[KVBatchMeta, dict[str, float]]:
+        if run.recipe.distillation:
+            return validate_with_teacher(run, version)
         batch = score_validation_rows(run, version)
         return batch, summarise_validation(batch.tags, batch.reply_lengths)
 
@@ -48,7 +57,7 @@ class Grpo(Algorithm):
         size = grpo.prompts_per_draw
         for first in range(0, size * grpo.dynamic_sampling_max_gen_batches, size):
             replies = rollout(run, step, version, range(first, first + size), grpo.num_generations_per_prompt)
-            draws.append(score(run, replies))
+            draws.append(score(run, replies) if run.recipe.has_rewards else replies)
             if not grpo.use_dynamic_sampling:
                 return draws[0]
             drawn = join_scored(draws)

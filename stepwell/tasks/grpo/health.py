@@ -44,9 +44,12 @@ def step_warnings(journal: Journal, recipe: Recipe, commit: Commit) -> Iterator[
         cause = "a lower policy.optimizer.lr" if recipe.grpo.async_grpo.enabled else "policy.precision=float32"
         text = f"sampler and trainer disagree: train/token_mult_prob_error is {mismatch:.3g}, above {MISMATCH_LIMIT}."
         yield "mismatch", f"{text} {remedy}; {cause} narrows it."
+    # A teacher teaches whatever the rewards, and on replies that were cut off too.
+    minds_cut_offs = recipe.has_rewards or recipe.grpo.overlong_filtering
+    applies = {"train/zero_signal_groups": not recipe.distillation, "train/truncation_rate": minds_cut_offs}
     for name, (limit, text) in _STREAKS.items():
         steps = range(commit.step, commit.step - STREAK, -1)
-        if commit.step >= STREAK and all(journal.metrics_of(n).get(name, 0) >= limit for n in steps):
+        if applies[name] and commit.step >= STREAK and all(journal.metrics_of(n).get(name, 0) >= limit for n in steps):
             yield name, f"for {STREAK} steps, {text}"
     if timed_out := commit.metrics.get("train/timeout_rate"):
         text = f"{timed_out:.0%} of the replies are unscorable, because a reward took longer than env.timeout_s."
@@ -61,6 +64,8 @@ def refuse_a_run_without_signal(journal: Journal, recipe: Recipe) -> None:
     parent, steps = journal.header().parent, []
     for step in range(journal.commits.last_number(), parent.step if parent else 0, -1):
         steps.append(metrics := journal.metrics_of(step))
+        if "train/teacher_kl" in metrics:  # some reply was trained on
+            return
         # A loss of the user's own needs no advantages. A KL term alone has a gradient, but teaches nothing.
         has_cause = metrics.get("train/zero_signal_groups", 0) < 1 or recipe.policy.worker_extension_cls
         if has_cause and metrics.get("train/grad_norm") != 0:

@@ -67,7 +67,8 @@ class EpisodeWorker(Worker):
         except StepwellError:
             draw.saved.remove()  # or no repair could help
             raise
-        groups, batch = as_batch(draw.specs, episodes, prefix, with_rows=key.is_training)
+        with_rows = key.is_training or bool(self.setup.recipe.distillation)  # a teacher scores a validation's too
+        groups, batch = as_batch(draw.specs, episodes, prefix, with_rows=with_rows)
         self.client.write_groups(groups)
         failures = [each.trace.detail for each in episodes if each.trace.ending in FAILURES]
         inexact = next((each.inexact for each in episodes if each.inexact), None)

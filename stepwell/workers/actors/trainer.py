@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from stepwell.algorithms.seeds import derive_seed
 from stepwell.algorithms.summaries import generated_lengths
 from stepwell.configs.algorithm import UpdateSettings
+from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version, publish_weights
 from stepwell.errors import BadInput, DataLost, Gone, RunFailed, StepwellError
@@ -30,7 +31,7 @@ from stepwell.workers.training.fingerprint import fastest_kind, fingerprint
 from stepwell.workers.training.objectives import objective_for
 from stepwell.workers.training.objectives.grpo import LossInputs, grpo_loss
 from stepwell.workers.training.process_group import DistributedRanks
-from stepwell.workers.training.protocol import Forward
+from stepwell.workers.training.protocol import Forward, TrainerBackend
 from stepwell.workers.training.sample import Sample, SampleMeta
 from stepwell.workers.training.sender import WeightSender
 from stepwell.workers.training.sharded_batch import ShardedBatch
@@ -74,7 +75,10 @@ class _ModelWorker(GpuWorker):
 
     def add_reference_logprobs(self, batch: KVBatchMeta, prefix: str) -> KVBatchMeta:
         """A group's logprobs are one value in the store, so groups stay whole and one rank writes each."""
-        shard, stored_as = _sharded(self, batch).own_shard(may_split=False), f"reference_logprobs@{prefix}"
+        shard, stored_as = (
+            sharded(self.client, self.backend, batch).own_shard(may_split=False),
+            f"reference_logprobs@{prefix}",
+        )
         logprobs = reference_logprobs(self.backend, list(shard.values()), self.recipe.update_settings())
         if self.backend.is_leader:
             self.client.write_column(batch.subset(shard), stored_as, logprobs)
@@ -140,7 +144,7 @@ class TrainerWorker(_ModelWorker):
         self._expect(step - 1)
         self._is_mid_update = True
         try:
-            metrics, usage = _train(self, _sharded(self, batch), settings)
+            metrics, usage = _train(self, sharded(self.client, self.backend, batch), settings)
         except DataLost:  # which comes before any optimizer call
             self._is_mid_update = False
             raise
@@ -154,8 +158,8 @@ class TrainerWorker(_ModelWorker):
         self._is_mid_update = False
         return self._receipt
 
-    def measure(self, batch: KVBatchMeta, settings: UpdateSettings) -> dict[str, float]:
-        return measure(_sharded(self, batch), objective_for(settings), settings)
+    def validation_loss(self, batch: KVBatchMeta, settings: UpdateSettings) -> dict[str, float]:
+        return measure(sharded(self.client, self.backend, batch), objective_for(settings), settings)
 
     def check_health(self) -> None:
         """In async mode, another fault can keep the driver from ever seeing how an update ended."""
@@ -248,7 +252,7 @@ class TrainerWorker(_ModelWorker):
 
 
 # These are not methods, so that a method of a user's subclass can't replace one by accident.
-def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
+def sharded(client: DataPlaneClient, backend: TrainerBackend, batch: KVBatchMeta) -> ShardedBatch:
     lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
     tags, missing = batch.tags, [None] * len(batch)
     optional = tags.get("advantage", missing), tags.get("episode") or tags.get("example", missing)
@@ -256,14 +260,14 @@ def _sharded(worker: _ModelWorker, batch: KVBatchMeta) -> ShardedBatch:
     columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]
 
     def read(shard: list[int]) -> list[Sample]:
-        rows = worker.client.read(batch.subset(shard), columns)
+        rows = client.read(batch.subset(shard), columns)
         fields = ({_SAMPLE_FIELDS[name]: value for name, value in row.items()} for row in rows)
         return [
             Sample(group=metas[i].group, advantage=metas[i].advantage, **each)
             for i, each in zip(shard, fields, strict=True)
         ]
 
-    return ShardedBatch(worker.backend, metas, read)
+    return ShardedBatch(backend, metas, read)
 
 
 def _train(

@@ -50,11 +50,13 @@ def preflight(
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
     from stepwell.workers.checks import reward_trials
     from stepwell.workers.checks.rows import RowChecks
+    from stepwell.workers.checks.teachers import check_teachers
 
     prompter, config = _open_model(inputs, recipe, tools)
     if tools:
         prompter.check_tool_calls()
     _check_backends(recipe, Path(inputs.model.folder), cluster_has_gpus)
+    check_teachers(recipe, inputs)
     _check_data_plane(recipe, Path(inputs.model.folder), cluster_has_gpus)
     if not inputs.data:
         return {}
@@ -111,7 +113,7 @@ def _open_model(inputs: Inputs, recipe: Recipe, tools: list[dict[str, Any]]) -> 
 
 def _needs_torch(recipe: Recipe) -> bool:
     policy = recipe.policy
-    is_plain = (policy.backend, policy.generation.backend, policy.parallel.ranks) == ("torch", "transformers", 1)
+    is_plain = (policy.backend, policy.generation.backend, recipe.training_ranks) == ("torch", "transformers", 1)
     options = policy.worker_extension_cls, policy.lora.enabled, policy.cpu_offload, policy.activation_checkpointing
     return not is_plain or any(options) or bool(recipe.data_plane.capacity_gib or recipe.env.environment)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stepwell.workers.actors.generator import GeneratorWorker
     from stepwell.workers.actors.scorer import ScorerWorker
     from stepwell.workers.actors.store import StoreWorker
+    from stepwell.workers.actors.teacher import TeacherWorker
     from stepwell.workers.actors.trainer import ReferenceWorker, TrainerWorker
 
 _TICK_S = 0.25
@@ -80,8 +81,9 @@ class Fleet:
         self.scorers: WorkerGroup[ScorerWorker] = self._group("scorer")
         self.stores: WorkerGroup[StoreWorker] = self._group("store")
         self.trainer = self.trainers.as_one
-        """Calls all ranks, and returns rank 0's result. So does `reference`."""
+        """Calls all ranks, and returns rank 0's result. So do `reference` and `teacher`."""
         self.reference: ReferenceWorker = self._group("reference").as_one
+        self.teacher: TeacherWorker = self._group("teacher").as_one
         self.scorer = self.scorers.first
         """Calls one scorer, for work that any of them can do."""
         self.episode_worker: EpisodeWorker = self._group("episode-worker").first
@@ -180,7 +182,7 @@ class Fleet:
 
     def _starts_late(self, role: RoleName) -> bool:
         """A group is built once its ranks have met, and colocated models one after the other."""
-        follows_trainer = self.setup.colocated and role in ("reference", "generator")
+        follows_trainer = self.setup.colocated and role in ("reference", "teacher", "generator")
         return self._is_group(role) or follows_trainer or self._needs_address_first(role)
 
     def _needs_address_first(self, role: RoleName) -> bool:

@@ -61,18 +61,22 @@ def _remedies(role: RoleName, setup: WorkerSetup, *, lacks_cache: bool) -> Itera
     if role == "generator":
         yield from _generator_remedies(setup.recipe, lacks_cache)
     else:
-        yield from _trainer_remedies(setup.recipe)
+        yield from _trainer_remedies(setup.recipe, role)
 
 
-def _trainer_remedies(recipe: Recipe) -> Iterator[str]:
+def _trainer_remedies(recipe: Recipe, role: RoleName) -> Iterator[str]:
+    """The reference and the teachers run on the trainer's backend, and with its settings."""
     policy = recipe.policy
-    if policy.micro_batch_tokens > policy.max_total_sequence_length:
-        yield f"policy.train_mb_tokens={max(policy.micro_batch_tokens // 2, policy.max_total_sequence_length)}"
+    if recipe.micro_batch_tokens > policy.max_total_sequence_length:
+        yield f"policy.train_mb_tokens={max(recipe.micro_batch_tokens // 2, policy.max_total_sequence_length)}"
     if policy.logprob_chunk_size > 128:
         yield "policy.logprob_chunk_size=128"
     if policy.backend == "torch" and not policy.cpu_offload:
         yield "policy.cpu_offload=true"
-    yield f"more ranks than {policy.parallel.ranks} in policy.parallel, with a GPU each"
+    if recipe.distillation:  # whose weights may lie on the trainer's GPUs too
+        yield f"more ranks than {recipe.distillation.parallel.ranks} in distillation.parallel, with a GPU each"
+    if role != "teacher":
+        yield f"more ranks than {policy.parallel.ranks} in policy.parallel, with a GPU each"
 
 
 def _generator_remedies(recipe: Recipe, lacks_cache: bool) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Request:
     @property
     def shares_gpus(self) -> bool:
         return (
-            self.gpus and sum(self.per_node) < self.sizes.get("trainer", 0) + self.sizes.get("generator", 0) * self.span
+            self.gpus and sum(self.per_node) < _training_slots(self.sizes) + self.sizes.get("generator", 0) * self.span
         )
 
     def is_colocated(self, recipe: Recipe) -> bool:
@@ -57,7 +57,7 @@ class Request:
     def slot_of(self, role: RoleName, rank: int) -> int:
         """Trainer ranks fill the slots from the front, and generators from the back: they share only if they must."""
         total = sum(self.per_node)
-        if role in ("trainer", "reference"):
+        if role in ("trainer", "reference", "teacher"):
             return rank
         if role == "generator":
             return total - (self.sizes[role] - rank) * self.span
@@ -70,8 +70,14 @@ class Request:
         )
 
     def __str__(self) -> str:
-        workers = " and ".join(_count(self.sizes[r], r) for r in ("trainer", "generator") if r in self.sizes)
+        counts = [_count(self.sizes[r], r) for r in ("trainer", "teacher", "generator") if r in self.sizes]
+        workers = " and ".join(", ".join(counts).rsplit(", ", 1))
         return f"{describe_nodes([slots * self.gpus for slots in self.per_node])}, for {workers}"
+
+
+def _training_slots(sizes: Mapping[RoleName, int]) -> int:
+    """A teacher may have more ranks than the trainer."""
+    return max(sizes.get("trainer", 0), sizes.get("teacher", 0))
 
 
 def uses_gpus(recipe: Recipe, node_gpus: Sequence[int]) -> bool:
@@ -81,7 +87,7 @@ def uses_gpus(recipe: Recipe, node_gpus: Sequence[int]) -> bool:
 def plan_request(sizes: Mapping[RoleName, int], recipe: Recipe, node_gpus: Sequence[int]) -> Request:
     """`node_gpus` has the number of GPUs of each node that exists. It fills in what `cluster` leaves open."""
     cluster, generation = recipe.cluster, recipe.policy.generation
-    trainers, generators = sizes.get("trainer", 0), sizes.get("generator", 0)
+    trainers, generators = _training_slots(sizes), sizes.get("generator", 0)
     if not uses_gpus(recipe, node_gpus):
         nodes = min(cluster.num_nodes or len(node_gpus) or 1, trainers + generators)
         return Request(tuple(map(len, even_ranges(max(trainers, generators, nodes), nodes))), False, sizes)
@@ -116,8 +122,14 @@ def check_fits_machine(request: Request, recipe: Recipe, node_gpus: Sequence[int
     if not request.fits(node_gpus):
         raise MachineTooSmall(
             f"{describe_request(request, recipe)}, but this machine is {describe_nodes(node_gpus)}. Ask for less in "
-            "policy.parallel, policy.generation.replicas and cluster, or join a cluster with cluster.address."
+            f"{sizing_keys(request)} and cluster, or join a cluster with cluster.address."
         )
+
+
+def sizing_keys(request: Request) -> str:
+    """The settings that decide how many GPUs the request takes."""
+    keys = {"teacher": "distillation.parallel", "generator": "policy.generation.replicas"}
+    return ", ".join(["policy.parallel", *(key for role, key in keys.items() if role in request.sizes)])
 
 
 def count_replicas(
@@ -131,7 +143,7 @@ def count_replicas(
     cluster, generation = recipe.cluster, recipe.policy.generation
     if generation.replicas or not uses_gpus(recipe, node_gpus):
         return generation.replicas or 1
-    trainers, span = recipe.policy.parallel.ranks * with_trainer, generation.vllm_cfg.tensor_parallel_size
+    trainers, span = recipe.training_ranks * with_trainer, generation.vllm_cfg.tensor_parallel_size
     usable = _usable_gpus(recipe, node_gpus, trainers, is_private)
     spare = 0 if trainers and generation.colocated.enabled else sum(usable) - trainers
     if not (is_private or cluster.num_nodes):

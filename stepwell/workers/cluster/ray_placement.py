@@ -18,6 +18,7 @@ from stepwell.workers.cluster.placement import (
     describe_nodes,
     describe_request,
     plan_request,
+    sizing_keys,
     sort_slots,
     uses_gpus,
 )
@@ -28,7 +29,7 @@ from stepwell.workers.cluster.roles import MODEL_ROLES, RoleName
 # Just enough to keep workers off a node that offers no CPUs, such as a head. Workers share all of a node's cores.
 _CPU_BUNDLE = {"CPU": 0.01}
 _GPU_SHARE = 0.25
-"""The fraction of a GPU that each actor reserves, so that a trainer, a reference and a generator can colocate."""
+"""The fraction of a GPU that each actor reserves, so that one worker of each model role fits on it."""
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
@@ -153,8 +154,8 @@ class RayPlacement:
         in_use = f" ({free:g} of its GPUs are not in use by others)" if self.request.gpus else ""
         return RunFailed(
             f"{self._request_text}, but after {self._deadline_s:g} s the Ray cluster has "
-            f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in policy.parallel, "
-            "policy.generation.replicas and cluster, or wait longer with recovery.deadlines.placement."
+            f"{describe_nodes(self._node_gpus())}{in_use}. Add nodes, ask for less in {sizing_keys(self.request)} "
+            "and cluster, or wait longer with recovery.deadlines.placement."
         )
 
     def _node_gpus(self) -> list[int]:

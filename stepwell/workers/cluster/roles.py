@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from stepwell.configs.recipe import Recipe
 
-RoleName = Literal["store", "trainer", "reference", "generator", "scorer", "episode-worker"]
-MODEL_ROLES: tuple[RoleName, ...] = ("trainer", "reference", "generator")
+RoleName = Literal["store", "trainer", "reference", "teacher", "generator", "scorer", "episode-worker"]
+MODEL_ROLES: tuple[RoleName, ...] = ("trainer", "reference", "teacher", "generator")
 """The roles that hold a model, and so use GPUs."""
 
 
@@ -23,6 +23,10 @@ def _reference_ranks(recipe: Recipe) -> int:
     return 0 if recipe.policy.lora.enabled else recipe.policy.parallel.ranks
 
 
+def _teacher_ranks(recipe: Recipe) -> int:
+    return recipe.distillation.parallel.ranks if recipe.distillation else 0
+
+
 def _generators(recipe: Recipe) -> int:
     assert recipe.policy.generation.replicas, "it is chosen before any worker starts"
     return recipe.policy.generation.replicas
@@ -33,6 +37,7 @@ ROLES: dict[RoleName, Role] = {
     "store": Role(f"{_ACTORS}.store:StoreWorker", lambda recipe: 1, True),
     "trainer": Role(f"{_ACTORS}.extension:build_trainer", lambda recipe: recipe.policy.parallel.ranks, True),
     "reference": Role(f"{_ACTORS}.trainer:ReferenceWorker", _reference_ranks, True),
+    "teacher": Role(f"{_ACTORS}.teacher:TeacherWorker", _teacher_ranks, True),
     "generator": Role(f"{_ACTORS}.generator:GeneratorWorker", _generators),
     "scorer": Role(f"{_ACTORS}.scorer:ScorerWorker", lambda recipe: recipe.env.num_workers),
     "episode-worker": Role(f"{_ACTORS}.episodes:EpisodeWorker", lambda recipe: 1),
@@ -52,6 +57,8 @@ def training_roles(recipe: Recipe, *, has_validation: bool) -> set[RoleName]:
         roles |= sampling_roles(recipe)
     if recipe.needs_reference:
         roles.add("reference")
+    if recipe.distillation:
+        roles.add("teacher")
     return roles
 
 

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from stepwell.configs.automatic import BATCH_SIZE, CHECKPOINTING, OFFLOAD, REPLICAS
+from stepwell.configs.policy import ParallelConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.workers.memory.shape import ModelShape
 
@@ -35,9 +36,9 @@ def caveat_of(advice: Sequence[str]) -> str | None:
     return None
 
 
-def search(recipe: Recipe, shape: ModelShape, gpus: int, aims: list[Excess]) -> Changes:
+def search(recipe: Recipe, shape: ModelShape, teachers: Sequence[ModelShape], gpus: int, aims: list[Excess]) -> Changes:
     """Tries the settings that cost least first, and for those the roomiest aim first. Empty if nothing helps."""
-    cheap = list(_cheap_remedies(recipe, shape, gpus))
+    cheap = list(_cheap_remedies(recipe, shape, teachers, gpus))
     slow = [[{"policy.cpu_offload": True}]] * shape.can_shard
     lora, shorter = [[{LORA: True}]], [list(_shorter_sequences(recipe))]
     for remedies in (cheap, cheap + slow, lora + cheap, cheap + slow + shorter, lora + cheap + slow + shorter):
@@ -65,12 +66,16 @@ def _descend(remedies: list[list[Changes]], excess: Excess) -> list[Changes]:
     return []
 
 
-def _cheap_remedies(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[list[Changes]]:
+def _cheap_remedies(
+    recipe: Recipe, shape: ModelShape, teachers: Sequence[ModelShape], gpus: int
+) -> Iterator[list[Changes]]:
     """Each remedy's options, from the mildest on."""
     policy, generation = recipe.policy, recipe.policy.generation
     yield [{OFFLOAD: True}] * (generation.colocated.offload is False)
     yield [{CHECKPOINTING: True}] * (policy.activation_checkpointing is False and shape.has_marked_layers)
-    yield list(_layouts(recipe, shape, gpus))
+    if recipe.distillation:
+        yield list(_layouts(recipe, "distillation.parallel", recipe.distillation.parallel, teachers, gpus))
+    yield list(_layouts(recipe, "policy.parallel", policy.parallel, [shape], gpus))
     if generation.backend == "vllm":
         key, share = "policy.generation.vllm_cfg", generation.vllm_cfg.gpu_memory_utilization
         shares = sorted((tenths / 10 for tenths in range(1, 10)), key=lambda each: abs(each - share))
@@ -83,30 +88,38 @@ def _cheap_remedies(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[li
             if size > span and shape.heads % size == 0 and (shape.key_heads % size == 0 or size % shape.key_heads == 0)
         ]
     yield [
-        {"policy.train_mb_tokens": n} for n in _halvings(policy.micro_batch_tokens, policy.max_total_sequence_length)
+        {"policy.train_mb_tokens": n} for n in _halvings(recipe.micro_batch_tokens, policy.max_total_sequence_length)
     ]
     yield [{"policy.logprob_chunk_size": n} for n in _halvings(policy.logprob_chunk_size, 128)]
     rows = generation.batch_size or (256 if generation.backend == "vllm" else generation.decode_batch_size)
     yield [{BATCH_SIZE: n} for n in _halvings(rows, 4)]
 
 
-def _layouts(recipe: Recipe, shape: ModelShape, gpus: int) -> Iterator[Changes]:
-    """Layouts that the model can take on the GPUs that the trainer may have. The least split come first."""
-    now, generation = recipe.policy.parallel, recipe.policy.generation
+def _layouts(
+    recipe: Recipe, section: str, now: ParallelConfig, shapes: Sequence[ModelShape], gpus: int
+) -> Iterator[Changes]:
+    """Layouts that all the models can take on the GPUs that the trainer may have. The least split come first."""
+    generation, is_apart = recipe.policy.generation, recipe.needs_generator and recipe.why_separate_gpus
     is_megatron, span = recipe.policy.backend == "megatron", generation.vllm_cfg.tensor_parallel_size
-    sizes = range(1, 9) if shape.can_shard else []
+    sizes = range(1, 9) if all(shape.can_shard for shape in shapes) else []
     splits = sorted(product(sizes, sizes, sizes if is_megatron else [1]), key=math.prod)
-    for ranks in dict.fromkeys([gpus // 2, gpus * 3 // 4, gpus - span] if recipe.why_separate_gpus else [gpus]):
-        room = (gpus - ranks if recipe.why_separate_gpus else gpus) // span
+    for ranks in dict.fromkeys([gpus // 2, gpus * 3 // 4, gpus - span] if is_apart else [gpus]):
+        room = (gpus - ranks if is_apart else gpus) // span
         fewer = {REPLICAS: room} if (generation.replicas or 0) > room else {}
         for context, tensor, pipeline in splits:
             data, rest = divmod(ranks, tensor * context * pipeline)
-            if data < 1 or rest or shape.layers % pipeline or not _can_split(shape, tensor, context, is_megatron):
+            if (
+                data < 1
+                or rest
+                or any(
+                    shape.layers % pipeline or not _can_split(shape, tensor, context, is_megatron) for shape in shapes
+                )
+            ):
                 continue
-            expert = math.gcd(data, shape.expert_count) if is_megatron and shape.expert_count else 1
+            expert = math.gcd(data, *(shape.expert_count or 1 for shape in shapes)) if is_megatron else 1
             layout = {"data": data, "tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
             layout["sequence"] = tensor > 1
-            yield {f"policy.parallel.{key}": size for key, size in layout.items() if size != getattr(now, key)} | fewer
+            yield {f"{section}.{key}": size for key, size in layout.items() if size != getattr(now, key)} | fewer
 
 
 def _can_split(shape: ModelShape, tensor: int, context: int, is_megatron: bool) -> bool:

@@ -60,9 +60,11 @@ def generator_memory(
         working = max(prefill * _forward_values(shape) * size, rows * shape.vocabulary * _SAMPLING_BYTES)
         return cached * _cache_values(shape, 1) * size + working
 
-    batches = [(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)]
+    batches = [] if recipe.offline else [(grpo.num_prompts_per_step, grpo.num_generations_per_prompt)]
     if recipe.data.has_validation:
-        batches.append((grpo.max_val_samples or _MANY_ROWS, grpo.val_num_generations_per_prompt))
+        batches.append(
+            (recipe.algorithm.max_val_samples or _MANY_ROWS, recipe.algorithm.val_num_generations_per_prompt)
+        )
     adapters = size * policy.lora.enabled * shape.adapters(policy.lora.dim)
     weights = size * shape.parameters + adapters
     # The weights in use are one of the kept versions.

@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from stepwell.configs.policy import PolicyConfig
+from stepwell.configs.automatic import REPLICAS, with_defaults
+from stepwell.configs.policy import GenerationConfig, PolicyConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
-from stepwell.workers.cluster.placement import Request, count_replicas, plan_request
-from stepwell.workers.cluster.roles import ROLES, RoleName
+from stepwell.workers.cluster.placement import Request, count_replicas, plan_request, sizing_keys
+from stepwell.workers.cluster.roles import MODEL_ROLES, RoleName, role_sizes, training_roles
 from stepwell.workers.memory.generator import GeneratorMemory, generator_memory
 from stepwell.workers.memory.megatron_rank import megatron_rank, stage_of
 from stepwell.workers.memory.rank import Parts, RankMemory, compute_bytes, largest
@@ -30,6 +31,8 @@ DRIVER = 3 * GIB
 """The main memory of the driver, Ray, Prefect, MLflow and the scorers."""
 _TRANSFER_BUCKETS = 2 * 64 * 2**20
 _USUAL_NODE = 8
+_SHORT_ROW = 256
+"""The tokens of a row of SFT or DPO, where the least that a recipe needs is asked for."""
 VLLM_SHARE = "vLLM's share"
 
 
@@ -41,7 +44,7 @@ class Usage:
     """For each phase, the GPUs that work in it."""
     host: dict[str, float]
     """For each phase, the fullest node."""
-    generator: GeneratorMemory
+    generator: GeneratorMemory | None
     request: Request
 
 
@@ -51,51 +54,76 @@ def place(recipe: Recipe, gpus: int) -> Request:
     usual = gpus if gpus % _USUAL_NODE else _USUAL_NODE
     size = cluster.gpus_per_node or (math.ceil(gpus / cluster.num_nodes) if cluster.num_nodes else usual)
     nodes = [min(size, gpus - first) for first in range(0, gpus, size)]
-    sizes: dict[RoleName, int] = {"trainer": recipe.policy.parallel.ranks, "generator": count_replicas(recipe, nodes)}
-    if recipe.loss_fn.reference_policy_kl_penalty and (ranks := ROLES["reference"].size(recipe)):
-        sizes["reference"] = ranks
+    roles = training_roles(recipe, has_validation=recipe.data.has_validation) & set(MODEL_ROLES)
+    sizes = role_sizes(with_defaults(recipe, {REPLICAS: count_replicas(recipe, nodes)}), roles)
     request = plan_request(sizes, recipe, nodes)
     if not request.fits(nodes):
         raise BadInput(
             f"the recipe needs at least {sum(request.per_node)} GPUs ({request}). Give it more, or lower "
-            "policy.parallel and policy.generation.replicas."
+            f"{' and '.join(sizing_keys(request).rsplit(', ', 1))}."
         )
     return request
 
 
-def usage(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, *, long_prompts: bool = True) -> Usage:
+def usage(
+    recipe: Recipe,
+    shape: ModelShape,
+    gpus: int,
+    gpu_bytes: int,
+    teachers: Sequence[ModelShape] = (),
+    *,
+    long_prompts: bool = True,
+) -> Usage:
     """For sequences as long as the recipe allows or, without `long_prompts`, for its longest replies alone."""
     policy, request = recipe.policy, place(recipe, gpus)
-    generator = generator_memory(recipe, shape, request.sizes["generator"], gpu_bytes, long_prompts=long_prompts)
+    replicas = request.sizes.get("generator", 0)
+    generator = generator_memory(recipe, shape, replicas, gpu_bytes, long_prompts=long_prompts) if replicas else None
     generating = {
-        request.slot_of("generator", replica) + part
-        for replica in range(request.sizes["generator"])
-        for part in range(request.span)
+        request.slot_of("generator", replica) + part for replica in range(replicas) for part in range(request.span)
     }
-    tokens = micro_batch_tokens(recipe, long_prompts)
 
-    def ranks(role: RoleName) -> dict[int, RankMemory]:
+    def ranks(role: RoleName, policy: PolicyConfig, shape: ModelShape) -> dict[int, RankMemory]:
+        tokens = micro_batch_tokens(
+            recipe.model_copy(update={"policy": policy}) if role == "teacher" else recipe, long_prompts
+        )
         of_stage = cache(partial(rank_memory, policy, shape, tokens, trains=role == "trainer"))
         size = request.sizes.get(role, 0)
         return {request.slot_of(role, rank): of_stage(stage_of(policy.parallel, rank)) for rank in range(size)}
 
-    trainers, references = ranks("trainer"), ranks("reference")
+    # SFT and DPO take logprobs over the whole vocabulary, however their validation samples.
+    trained = policy.model_copy(update={"generation": GenerationConfig()}) if recipe.offline else policy
+    trainers, references = ranks("trainer", trained, shape), ranks("reference", trained, shape)
+    teaching = [ranks("teacher", _teacher_policy(recipe), each) for each in teachers]
     offloads = request.shares_gpus and policy.generation.colocated.offload is not False
     slots = [
-        _Slot(recipe, shape, offloads, trainers.get(i), references.get(i), generator if i in generating else None)
+        _Slot(
+            recipe,
+            shape,
+            offloads,
+            trainers.get(i),
+            references.get(i),
+            [each[i] for each in teaching if i in each],
+            generator if i in generating else None,
+        )
         for i in range(sum(request.per_node))
     ]
-    phases = ["start", "update", "sync", "rollout", *(["reference"] if references else [])]
+    optional = {"sync": generator, "rollout": generator, "reference": references, "teacher": teaching}
+    phases = ["start", "update", *(phase for phase, workers in optional.items() if workers)]
     on_gpus = {phase: [slot.gpu(phase) for slot in slots if slot.works_in(phase)] for phase in phases}
     nodes = [slots[sum(request.per_node[:i]) :][:size] for i, size in enumerate(request.per_node)]
     sent = shape.adapters(policy.lora.dim) if policy.lora.enabled else shape.parameters
     stored = compute_bytes(policy) * sent / len(nodes) * (policy.generation.weight_sync == "data_plane")
     host = {phase: DRIVER + max(sum(slot.host(phase) for slot in node) for node in nodes) for phase in phases}
-    return Usage(on_gpus, host | {"sync": host["sync"] + stored}, generator, request)
+    return Usage(on_gpus, host | ({"sync": host["sync"] + stored} if generator else {}), generator, request)
+
+
+def _teacher_policy(recipe: Recipe) -> PolicyConfig:
+    """All teachers run with the same settings. The policy's own `generation` says how long their replies are."""
+    return next(iter(recipe.teachers.values())).policy.model_copy(update={"generation": recipe.policy.generation})
 
 
 def rank_memory(policy: PolicyConfig, shape: ModelShape, tokens: int, stage: int, *, trains: bool) -> RankMemory:
-    """The tensors of a rank of the trainer, or else of the reference model. `tokens` are those of a micro-batch."""
+    """The tensors of a rank of the trainer, or else of a frozen model. `tokens` are those of a micro-batch."""
     if policy.backend == "megatron":
         return megatron_rank(policy, shape, tokens, stage, trains=trains)
     return torch_rank(policy, shape, tokens, trains=trains)
@@ -104,6 +132,12 @@ def rank_memory(policy: PolicyConfig, shape: ModelShape, tokens: int, stage: int
 def micro_batch_tokens(recipe: Recipe, long_prompts: bool = True) -> int:
     """A replica whose share of an update is small can't fill a micro-batch."""
     policy, grpo = recipe.policy, recipe.grpo
+    if offline := recipe.offline:
+        if long_prompts and recipe.sft:  # a conversation may give a sequence for each of its turns
+            return recipe.micro_batch_tokens
+        rows = math.ceil((policy.train_global_batch_size or offline.batch_size) / policy.parallel.replicas)
+        length = policy.max_total_sequence_length if long_prompts else min(policy.max_total_sequence_length, _SHORT_ROW)
+        return min(recipe.micro_batch_tokens, rows * offline.replies_per_row * length)
     samples = policy.train_global_batch_size or grpo.num_prompts_per_step * grpo.num_generations_per_prompt
     length = policy.max_total_sequence_length
     if not long_prompts:
@@ -122,10 +156,14 @@ class _Slot:
     offloads: bool
     trainer: RankMemory | None
     reference: RankMemory | None
+    teachers: Sequence[RankMemory]
+    """One process holds its rank of every teacher."""
     generator: GeneratorMemory | None
 
     def works_in(self, phase: str) -> bool:
         workers = {"update": self.trainer, "rollout": self.generator, "reference": self.reference}
+        if phase == "teacher" or (phase == "start" and self.teachers):
+            return bool(self.teachers)
         return bool(workers.get(phase, self.trainer or self.generator))
 
     def gpu(self, phase: str) -> Parts:
@@ -142,9 +180,13 @@ class _Slot:
         if trainer := self.trainer:
             add({"weights": trainer.weights}, "update", "sync")
             add({"moments": trainer.moments} | trainer.working, "update")
-            add({"transfer": arena if self.offloads else max(0, arena - sum(trainer.working.values()))}, "sync")
+            if self.recipe.needs_generator:
+                add({"transfer": arena if self.offloads else max(0, arena - sum(trainer.working.values()))}, "sync")
         if self.reference:
             add({"reference": self.reference.peak}, "reference")
+        if teachers := self.teachers:  # with offload they take turns too
+            together = sum(each.weights for each in teachers) + max(each.peak - each.weights for each in teachers)
+            add({"teacher": max(each.peak for each in teachers) if self.offloads else together}, "teacher")
         if generator := self.generator:
             add({"transfer": generator.conversion + (0 if self.trainer else arena)}, "sync")
             if self.offloads and phase == "sync":
@@ -155,10 +197,12 @@ class _Slot:
     def host(self, phase: str) -> float:
         """Buffers for parking and checkpoints are allocated once and kept, so every phase of a step has them all."""
         ranks, generator = [rank for rank in (self.trainer, self.reference) if rank], self.generator
-        total = PROCESS * (len(ranks) + bool(generator)) + sum(rank.host for rank in ranks)
+        models = [*ranks, *self.teachers]
+        total = PROCESS * (len(ranks) + bool(self.teachers) + bool(generator)) + sum(rank.host for rank in models)
         if self.offloads:
-            total += sum(rank.weights for rank in ranks) + (generator.parked if generator else 0)
+            total += sum(rank.weights for rank in models) + (generator.parked if generator else 0)
         if phase == "start":
+            total += max((each.loading for each in self.teachers), default=0)
             return total + sum(rank.loading for rank in ranks) + (generator.loading if generator else 0)
         total += generator.host if generator else 0
         return total + sum(rank.checkpoint + self.offloads * rank.moments for rank in ranks)
@@ -167,6 +211,8 @@ class _Slot:
         """With offload, each model leaves the GPU before the next is loaded."""
         ranks = {"weights": self.trainer, "reference": self.reference}
         models: list[Parts] = [{name: rank.weights} for name, rank in ranks.items() if rank]
+        if sizes := [each.weights for each in self.teachers]:
+            models.append({"teacher": max(sizes) if self.offloads else sum(sizes)})
         if generator := self.generator:
             models.append(_awake(generator) if generator.reserved else {"generator": generator.weights})
         return largest(*models) if self.offloads else {name: size for each in models for name, size in each.items()}
@@ -176,6 +222,8 @@ class _Slot:
         policy, vllm = self.recipe.policy, self.recipe.policy.generation.vllm_cfg
         ranks = bool(self.trainer) + bool(self.reference)
         total = ranks * (CUDA_CONTEXT + NCCL_BUFFERS * (policy.parallel.ranks > 1))
+        if self.teachers and (distillation := self.recipe.distillation):
+            total += CUDA_CONTEXT + NCCL_BUFFERS * (distillation.parallel.ranks > 1)
         if self.generator:
             total += CUDA_CONTEXT + NCCL_BUFFERS * (vllm.tensor_parallel_size > 1 or not self.trainer)
             total += CUDA_GRAPHS * (policy.generation.backend == "vllm" and not vllm.enforce_eager)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -50,11 +50,16 @@ class MemoryPlan(BaseModel):
     colocated: bool
 
 
-def predict(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> MemoryPlan:
-    """`gpus` counts those of all nodes. Raises `BadInput` if they are too few for the recipe's workers."""
-    chosen = _choices(recipe, shape, gpus, gpu_bytes)
-    used = usage(decided := changed(recipe, chosen), shape, gpus, gpu_bytes)
-    least = usage(decided, shape, gpus, gpu_bytes, long_prompts=False)
+def predict(
+    recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, teachers: Sequence[ModelShape] = ()
+) -> MemoryPlan:
+    """`gpus` counts those of all nodes. Raises `BadInput` if they are too few for the recipe's workers.
+
+    `teachers` has the shape of each distinct teacher.
+    """
+    chosen = _choices(recipe, shape, gpus, gpu_bytes, teachers)
+    used = usage(decided := changed(recipe, chosen), shape, gpus, gpu_bytes, teachers)
+    least = usage(decided, shape, gpus, gpu_bytes, teachers, long_prompts=False)
     problems = list(_problems(used, gpu_bytes, 0))
     phases = [_phase(name, parts, used.host[name]) for name, parts in used.gpus.items()]
     return MemoryPlan(
@@ -65,7 +70,7 @@ def predict(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> Mem
         host_gib=max(phase.host_gib for phase in phases),
         phases=phases,
         problems=problems,
-        advice=_advise(recipe, shape, gpus, gpu_bytes) if problems else [],
+        advice=_advise(recipe, shape, gpus, gpu_bytes, teachers) if problems else [],
         chosen=chosen,
         workers={str(role): size for role, size in used.request.sizes.items()},
         gpus_used=sum(used.request.per_node),
@@ -73,19 +78,21 @@ def predict(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> Mem
     )
 
 
-def choose(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> Recipe:
+def choose(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, teachers: Sequence[ModelShape] = ()) -> Recipe:
     """Fills in `activation_checkpointing` if it is null, and `colocated.offload` if it is null and GPUs are shared."""
-    return changed(recipe, _choices(recipe, shape, gpus, gpu_bytes))
+    return changed(recipe, _choices(recipe, shape, gpus, gpu_bytes, teachers))
 
 
-def _choices(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> dict[str, bool]:
+def _choices(
+    recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, teachers: Sequence[ModelShape]
+) -> dict[str, bool]:
     chosen: dict[str, bool] = {}
     if recipe.policy.activation_checkpointing is None:
-        updating = usage(changed(recipe, {CHECKPOINTING: False}), shape, gpus, gpu_bytes).gpus["update"]
+        updating = usage(changed(recipe, {CHECKPOINTING: False}), shape, gpus, gpu_bytes, teachers).gpus["update"]
         chosen[CHECKPOINTING] = shape.has_marked_layers and _fullest(updating, MARGIN) > gpu_bytes
     if recipe.policy.generation.colocated.offload is None and usage(recipe, shape, gpus, gpu_bytes).request.shares_gpus:
-        updating = usage(changed(recipe, chosen | {OFFLOAD: False}), shape, gpus, gpu_bytes).gpus["update"]
-        chosen[OFFLOAD] = _fullest(updating, MARGIN) > gpu_bytes
+        phases = usage(changed(recipe, chosen | {OFFLOAD: False}), shape, gpus, gpu_bytes, teachers).gpus
+        chosen[OFFLOAD] = _fullest([*phases["update"], *phases.get("teacher", [])], MARGIN) > gpu_bytes
     return chosen
 
 
@@ -99,7 +106,7 @@ def _problems(used: Usage, gpu_bytes: int, margin: float) -> Iterator[str]:
     if over := {name: size for name, gpus in used.gpus.items() if (size := _fullest(gpus, margin)) > gpu_bytes}:
         name = max(over, key=over.__getitem__)
         yield f"the {name} phase needs {over[name] / GIB:.1f} GiB on a GPU of {gpu_bytes / GIB:.1f}"
-    if generator.reserved and _vllm_lacks(generator, margin) > 0:
+    if generator and generator.reserved and _vllm_lacks(generator, margin) > 0:
         yield (
             f"vLLM needs {generator.needed / GIB:.1f} GiB for its weights, a forward pass and one sequence's KV "
             f"cache, and its share of the GPU is {generator.reserved / GIB:.1f}"
@@ -114,11 +121,12 @@ def _phase(name: str, gpus: list[Parts], host: float) -> Phase:
     )
 
 
-def _advise(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> list[str]:
+def _advise(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int, teachers: Sequence[ModelShape]) -> list[str]:
     @cache
     def usage_with(*changes: tuple[str, Any]) -> Usage | None:
         try:
-            return usage(choose(changed(recipe, dict(changes)), shape, gpus, gpu_bytes), shape, gpus, gpu_bytes)
+            decided = choose(changed(recipe, dict(changes)), shape, gpus, gpu_bytes, teachers)
+            return usage(decided, shape, gpus, gpu_bytes, teachers)
         except (BadInput, ValueError):
             return None
 
@@ -128,9 +136,9 @@ def _advise(recipe: Recipe, shape: ModelShape, gpus: int, gpu_bytes: int) -> lis
         over = [_fullest(each, margin) - gpu_bytes for each in used.gpus.values()]
         return sum(max(0, each) for each in (*over, _vllm_lacks(used.generator, margin)))
 
-    found = search(recipe, shape, gpus, [partial(excess, margin) for margin in (MARGIN, MARGIN / 3)])
+    found = search(recipe, shape, teachers, gpus, [partial(excess, margin) for margin in (MARGIN, MARGIN / 3)])
     return [f"{key}={json.dumps(value)}" for key, value in found.items()]
 
 
-def _vllm_lacks(generator: GeneratorMemory, margin: float) -> float:
-    return 0 if generator.reserved is None else generator.needed * (1 + margin) - generator.reserved
+def _vllm_lacks(generator: GeneratorMemory | None, margin: float) -> float:
+    return 0 if not generator or generator.reserved is None else generator.needed * (1 + margin) - generator.reserved

@@ -1,4 +1,4 @@
-"""GRPO's objective: the clipped policy gradient, with an importance correction and a KL term."""
+"""GRPO's objective: the clipped policy gradient, with an importance correction, a KL term and a teacher's signal."""
 
 import math
 from collections.abc import Callable
@@ -33,8 +33,11 @@ class LossInputs:
     reference_logprobs: Tensor | None
     """The starting model's logprobs; None without a KL term."""
     advantages: Tensor
+    """With distillation, the teacher's term is in these already."""
     reply_lengths: list[int]
     config: LossConfig
+    teacher_logprobs: Tensor | None = None
+    """The teacher's logprobs at temperature 1; None without distillation."""
 
 
 TokenLoss = Callable[[LossInputs], Tensor]
@@ -96,7 +99,7 @@ class GrpoObjective(Objective):
         scored = {i: each for i, each in samples.items() if each.advantage is not None and i not in self._masked}
         episodes = by_episode(scored)
         weights = token_weights([sum(scored[i].generated for i in rows) for rows in episodes], self._config)
-        needs_all = self._custom_loss or self._config.reference_policy_kl_penalty
+        needs_all = self._custom_loss or self._config.reference_policy_kl_penalty or self._settings.distillation_weight
         needed = {each.group for each in scored.values() if each.advantage != 0 or needs_all}
         return {i: w for rows, w in zip(episodes, weights, strict=True) for i in rows if scored[i].group in needed}
 
@@ -107,6 +110,8 @@ class GrpoObjective(Objective):
             raise RunFailed("A worker's `loss` must return one loss per token, computed from `inputs.logprobs`.")
         with torch.no_grad():
             metrics = diagnostics(inputs.logprobs, inputs.old_logprobs, inputs.sampler_logprobs)
+            if inputs.teacher_logprobs is not None:
+                metrics["teacher_kl"] = inputs.old_logprobs - inputs.teacher_logprobs
             return losses, metrics | {"kl_penalty": _kl(inputs), "clip_fraction": _clipped(inputs)[1]}
 
     def _inputs(self, batch: MicroBatch) -> LossInputs:
@@ -120,6 +125,12 @@ class GrpoObjective(Objective):
                 low, high = self._settings.advantage_clip
                 whitened = (self._less_kl(advantages, old, reference) - self._mean) * self._scale
                 advantages = whitened.clamp(-math.inf if low is None else low, high)
+        teacher = None
+        if weight := self._settings.distillation_weight:
+            if any(sample.teacher_logprobs is None for sample in batch.samples):
+                raise ValueError("Distillation needs teacher logprobs for every scored sample.")
+            teacher = batch.per_token([sample.teacher_logprobs for sample in batch.samples])
+            advantages = advantages + weight * (teacher - old)
         return LossInputs(
             logprobs=batch.logprobs,
             full_logprobs=batch.full_logprobs,
@@ -129,6 +140,7 @@ class GrpoObjective(Objective):
             advantages=advantages,
             reply_lengths=batch.lengths,
             config=self._config,
+            teacher_logprobs=teacher,
         )
 
     def _old_policy_stats(self, batch: ShardedBatch) -> dict[int, _SampleStats]:
