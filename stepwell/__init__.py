@@ -1,4 +1,4 @@
-"""GRPO training for language models that recovers from failures with the same weights.
+"""Post-training for language models that recovers from failures with the same weights.
 
 The names in `__all__` are the public Python interface. Everything else may change.
 """
@@ -10,9 +10,13 @@ from stepwell.errors import BadInput, RunFailed, StepwellError
 from stepwell.privacy import turn_off_telemetry
 
 if TYPE_CHECKING:
+    from stepwell.cli.pipeline import pipeline_command
     from stepwell.configs.loader import load_recipe
     from stepwell.configs.recipe import Recipe
+    from stepwell.flows.evaluate import evaluate
+    from stepwell.flows.pipeline import pipeline_folder
     from stepwell.flows.policy import Policy
+    from stepwell.flows.promote import alias_holder, promote
     from stepwell.flows.train import train
     from stepwell.records.views import RunResult
     from stepwell.workers.actors.trainer import TrainerWorker
@@ -29,7 +33,12 @@ __all__ = [
     "Sample",
     "StepwellError",
     "TrainerWorker",
+    "alias_holder",
+    "evaluate",
     "load_recipe",
+    "pipeline_command",
+    "pipeline_folder",
+    "promote",
     "train",
 ]
 
@@ -41,7 +50,12 @@ _LAZY = {
     "RunResult": "records.views",
     "Sample": "workers.training.sample",
     "TrainerWorker": "workers.actors.trainer",
+    "alias_holder": "flows.promote",
+    "evaluate": "flows.evaluate",
     "load_recipe": "configs.loader",
+    "pipeline_command": "cli.pipeline",
+    "pipeline_folder": "flows.pipeline",
+    "promote": "flows.promote",
     "train": "flows.train",
 }
 

@@ -5,7 +5,9 @@ registering again changes only what has changed on our side since then: a three-
 """
 
 import re
+import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
@@ -25,6 +27,8 @@ from stepwell.configs import form
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.schedule import ScheduleConfig
 from stepwell.configs.secrets import redact
+from stepwell.flows.home import home
+from stepwell.records import files
 
 TERMINAL = "terminal"
 _SLUG = "recipe"
@@ -50,7 +54,7 @@ class Registration(BaseModel, frozen=True):
         return cls(**schema[_RECORD], settings=form.settings_in(schema)) if _RECORD in schema else None
 
     def added_to(self, schema: dict[str, Any]) -> dict[str, Any]:
-        return form.with_form(schema, self.settings) | {_RECORD: self.model_dump(mode="json", exclude={"settings"})}
+        return schema | {_RECORD: self.model_dump(mode="json", exclude={"settings"})}
 
 
 _OF_TERMINAL = Registration(description="Runs that were started from a terminal or from Python.")
@@ -60,6 +64,8 @@ _OF_TERMINAL = Registration(description="Runs that were started from a terminal 
 class Deployment:
     flow: Flow[..., Any]
     registration: Registration
+    file: Path | None = None
+    """For a flow of the user's, the file that defines it."""
 
     @property
     def name(self) -> str:
@@ -102,9 +108,14 @@ def add_run_form(deployment: RunnerDeployment) -> RunnerDeployment:
 
 def register(deployment: Deployment) -> UUID:
     flow, new = deployment.flow, deployment.registration
-    schema = new.added_to(flow.parameters.model_dump_for_openapi())
-    # By module path, so that the flow loads wherever stepwell is installed, and no code is copied.
-    entrypoint = f"{flow.fn.__module__}.{flow.fn.__name__}"
+    schema = flow.parameters.model_dump_for_openapi()
+    if deployment.file:
+        # Prefect copies the folder `path` into the runner's working directory, unless it is that directory.
+        schema, entrypoint, path = new.added_to(schema), f"{deployment.file}:{flow.fn.__name__}", "."
+    else:
+        # By module path, so that the flow loads wherever stepwell is installed, and no code is copied.
+        schema = new.added_to(form.with_form(schema, new.settings))
+        entrypoint, path = f"{flow.fn.__module__}.{flow.fn.__name__}", None
     with get_client(sync_client=True) as client:
         try:
             stored = client.read_deployment_by_name(deployment.full_name)
@@ -116,6 +127,7 @@ def register(deployment: Deployment) -> UUID:
                 parameters={"config": new.settings} if new.settings else {},
                 schedules=[_to_create(new.schedule)] if new.schedule.cron else [],
                 entrypoint=entrypoint,
+                path=path,
                 parameter_openapi_schema=schema,
                 enforce_parameter_schema=True,
             )
@@ -146,6 +158,22 @@ def pause_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> No
         client.update_deployment(stored.id, DeploymentUpdate(paused=True, parameter_openapi_schema=noted))
     # The client's own `pause_deployment` only sets the flag.
     client.request("POST", "/deployments/{id}/pause_deployment", path_params={"id": stored.id})
+
+
+def resume_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> None:
+    """Undoes `pause_schedules`, for a deployment that `up` does not register again."""
+    schema = stored.parameter_openapi_schema or {}
+    if schema.get(_RECORD, {}).get("paused_by_up"):
+        noted = schema | {_RECORD: schema[_RECORD] | {"paused_by_up": False}}
+        client.update_deployment(stored.id, DeploymentUpdate(paused=False, parameter_openapi_schema=noted))
+
+
+def id_of_home() -> str:
+    """Identifies this STEPWELL_HOME. It is random, because two homes may share a path, and one may span hosts."""
+    file = home("up") / "id"
+    if not file.exists():
+        files.replace(file, uuid.uuid4().hex.encode())
+    return file.read_text(errors="replace")
 
 
 def _last_registration(client: SyncPrefectClient, stored: DeploymentResponse) -> Registration:

@@ -1,10 +1,10 @@
-"""The flow that measures a model on a recipe's validation rows. It needs no trainer, and keeps no folder."""
+"""The flow that measures a model on a recipe's validation rows. It trains nothing, and keeps no folder."""
 
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
 from prefect.artifacts import create_markdown_artifact
 from pydantic import BaseModel
 
@@ -16,12 +16,16 @@ from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version
 from stepwell.errors import BadInput, Recoverable, RunFailed
 from stepwell.flows.defaults import choose_defaults
-from stepwell.flows.inputs import Staged, stage_inputs
-from stepwell.flows.parameters import recipe_of_flow_run
+from stepwell.flows.evaluation_inputs import evaluation_roles, measured_model, stage_evaluation
+from stepwell.flows.inputs import Staged
+from stepwell.flows.launch import launch_evaluation
+from stepwell.flows.parameters import recipe_of_call, recipe_of_flow_run
 from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
 from stepwell.flows.reporting.ending import reporting_final_state, skipped
+from stepwell.flows.reporting.page import PageLog
 from stepwell.flows.run_queue import Skipped
 from stepwell.flows.session import ALGORITHMS, start_fleet
+from stepwell.flows.stage import StageFlow, name_subflow, stage_callback
 from stepwell.flows.train import queued_if_deployed
 from stepwell.processes.leases import scratch_folder
 from stepwell.records import files, markdown
@@ -33,7 +37,6 @@ from stepwell.tasks.recoveries import record_recoveries
 from stepwell.tasks.rollout import score_validation_rows
 from stepwell.tasks.run import Run
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.roles import RoleName, sampling_roles
 
 
 class Evaluation(BaseModel, frozen=True):
@@ -57,24 +60,53 @@ class Evaluation(BaseModel, frozen=True):
         return [("accuracy", self.accuracy, *self.accuracy_ci), *passes]
 
 
-@flow(persist_result=False, validate_parameters=False)
-def evaluate(config: Recipe, overrides: str | None = None) -> Any:
-    """Measures the accuracy and pass@k of `policy.model_name` on the validation rows.
+class LossEvaluation(BaseModel, frozen=True):
+    """What is measured without rewards."""
+
+    model: str
+    metrics: dict[str, float]
+    """The recipe's `validation/` metrics, without that prefix, such as `loss` or `teacher_kl`."""
+
+
+@partial(StageFlow, persist_result=False, validate_parameters=False)
+def evaluate(config: Recipe, overrides: str | None = None, model: str | Path | None = None) -> Any:
+    """Measures a model on the validation rows: its accuracy and pass@k, or without rewards the recipe's loss.
 
     Args:
         config: The recipe.
         overrides: Any other settings, one `key=value` on each line.
+        model: The model, if it is not `policy.model_name`. It is named in the same ways.
     """
     with reporting_final_state():
-        recipe = recipe_of_flow_run(config, overrides).without_trainer()
+        recipe = recipe_of_flow_run(config, overrides)
+        name_subflow(f"evaluate-{'-'.join(str(model or recipe.policy.model_name).split('/')[-2:])}")
         try:
-            with queued_if_deployed(), stage_inputs(recipe, Callback()) as staged:
-                return evaluate_in_flow(staged, Callback())
+            with queued_if_deployed():
+                return _evaluate(recipe, model)
         except Skipped:
             return skipped()
 
 
-def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
+def _evaluate(recipe: Recipe, model: str | Path | None) -> Evaluation | LossEvaluation:
+    with stage_evaluation(recipe, model, stage_callback()) as staged:
+        return evaluate_in_flow(staged, stage_callback())
+
+
+def _standalone(config: Recipe, overrides: str | None = None, model: str | Path | None = None) -> Any:
+    return launch_evaluation(lambda: (evaluate, evaluate_in_flow), recipe_of_call(config, overrides), model, Callback())
+
+
+def _skipped(stored: Any, config: Recipe, overrides: str | None = None, model: str | Path | None = None) -> Any:
+    if not stored:
+        return _evaluate(recipe_of_call(config, overrides), model)
+    PageLog().note(f"Skipping the evaluation of {stored['model']}, which has finished.")
+    return LossEvaluation(**stored) if "metrics" in stored else Evaluation(**stored)
+
+
+evaluate.standalone, evaluate.when_skipped = _standalone, _skipped
+
+
+def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation | LossEvaluation:
     recipe = staged.recipe
     if "validation" not in staged.inputs.data:
         key = "data.mixture.0.validation" if recipe.data.mixture else "data.validation"
@@ -88,29 +120,43 @@ def evaluate_in_flow(staged: Staged, callback: Callback) -> Evaluation:
         staged.preflight(cluster_has_gpus=cluster.has_gpus())
         files.link_tree(staged.data, journal.data)
         journal.logs.mkdir()
-        roles: set[RoleName] = {"store", "scorer", *sampling_roles(recipe)}
+        roles = evaluation_roles(recipe)
         choice = choose_defaults(staged, cluster.hardware(recipe), callbacks, roles)
         recipe = choice.recipe
         if choice.summary:
             callbacks.note(f"GPUs: {choice.summary}")
         fleet = stack.enter_context(start_fleet(cluster, recipe, staged.inputs, journal.folder, roles))
         algorithm = ALGORITHMS[recipe.algorithm.section]()
-        callbacks.stage("Generating and scoring replies")
+        run = Run(Plan(recipe, staged.inputs, journal, 0), algorithm, fleet, callbacks)
         try:
-            batch = _answer(Run(Plan(recipe, staged.inputs, journal, 0), algorithm, fleet, callbacks))
+            evaluation = _measure(_answer(run), recipe) if recipe.has_rewards else _validate(run)
         except Recoverable as error:
             raise RunFailed(f"gave up with recovery.max_attempts used up: {error}") from None
-    evaluation = _measure(batch, recipe)
+    if isinstance(evaluation, Evaluation):
+        table = markdown.table(["", "value", "95% from", "to"], evaluation.rows())
+    else:
+        table = markdown.table(["", "value"], list(evaluation.metrics.items()))
     with suppress(*UNREACHABLE), short_timeouts():
-        create_markdown_artifact(markdown.table(["", "value", "95% from", "to"], evaluation.rows()), "evaluation")
+        create_markdown_artifact(table, "evaluation")
     return evaluation
 
 
 @parent_task("answer", "answer")
 def _answer(run: Run) -> KVBatchMeta:
+    run.callbacks.stage("Generating and scoring replies")
     run.fleet.revive()
     record_recoveries(run)
     return score_validation_rows(run, Version.as_loaded(run.inputs.model.revision))
+
+
+@parent_task("validate", "validate")
+def _validate(run: Run) -> LossEvaluation:
+    run.callbacks.stage("Measuring the model")
+    run.fleet.revive()
+    record_recoveries(run)
+    _, metrics = run.algorithm.validate(run, Version.as_loaded(run.inputs.model.revision))
+    found = {name.removeprefix("validation/"): value for name, value in metrics.items()}
+    return LossEvaluation(model=measured_model(run.recipe), metrics=found)
 
 
 def _measure(batch: KVBatchMeta, recipe: Recipe) -> Evaluation:

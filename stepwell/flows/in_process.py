@@ -33,12 +33,16 @@ T = TypeVar("T")
 def run_in_process(
     api: PrefectApi,
     flow: Flow[..., Any],
-    name: str,
+    name: str | None,
     parameters: dict[str, Any],
     work: Callable[[], T],
     callback: Callback,
+    deploy: Callable[[], UUID] | None = None,
 ) -> T:
-    """Prefect records a run of `flow` with `parameters`, and that is what Retry starts. Here, `work` is run."""
+    """Prefect records a run of `flow` with `parameters`, and that is what Retry starts. Here, `work` is run.
+
+    `deploy` registers a deployment of its own for a flow that is not one of ours.
+    """
     outcome: Future[T] = Future()
     our_handler = signal.getsignal(signal.SIGTERM)
 
@@ -62,7 +66,7 @@ def run_in_process(
         try:
             mark_crashed_runs()
             with get_client(sync_client=True) as client:
-                deployment = register(terminal_deployment(flow))
+                deployment = deploy() if deploy else register(terminal_deployment(flow))
                 # Pending, not Scheduled, so that no runner picks it up.
                 flow_run = client.create_flow_run_from_deployment(
                     deployment, parameters=redact(parameters), name=name, state=Pending()

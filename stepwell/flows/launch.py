@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.configs.recipe import Recipe
 from stepwell.flows.claim import claim_folder
+from stepwell.flows.evaluation_inputs import stage_evaluation
+from stepwell.flows.inputs import Staged
 from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
 from stepwell.flows.session import catch_up_views, open_run
@@ -45,3 +47,18 @@ def launch(
             return run_in_process(
                 api, get_flow(), name, parameters, lambda: train_to_the_end(run, session, began), callback
             )
+
+
+def launch_evaluation(
+    get_flow: Callable[[], tuple["Flow[..., Any]", Callable[[Staged, Callback], Any]]],
+    recipe: Recipe,
+    model: str | Path | None,
+    callback: Callback,
+) -> Any:
+    """`get_flow` gives the flow that Prefect records, and the function that does its work. It comes late too."""
+    with stage_evaluation(recipe, model, callback) as staged, ahead_of_queue(), prefect_api() as api:
+        from stepwell.flows.in_process import run_in_process
+
+        flow, work = get_flow()
+        parameters = {"config": recipe.public()} | ({"model": str(model)} if model else {})
+        return run_in_process(api, flow, f"eval-{recipe.name}", parameters, lambda: work(staged, callback), callback)

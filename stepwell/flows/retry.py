@@ -1,6 +1,9 @@
 """Retry starts a flow run again from the top. It must find the folders that the earlier attempts trained in."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from uuid import UUID
 
@@ -14,6 +17,8 @@ from stepwell.errors import BadInput
 from stepwell.flows.home import home, runs_folder
 from stepwell.records import files
 
+_is_parent_retried = ContextVar("is_parent_retried", default=False)
+
 
 def this_flow_run() -> FlowRun:
     context = FlowRunContext.get()
@@ -22,7 +27,17 @@ def this_flow_run() -> FlowRun:
 
 
 def is_retry() -> bool:
-    return this_flow_run().run_count > 1
+    return this_flow_run().run_count > 1 or _is_parent_retried.get()
+
+
+@contextmanager
+def passing_retry_on() -> Iterator[None]:
+    """When its parent is retried, a failed subflow starts as a new flow run, which can't tell by itself."""
+    token = _is_parent_retried.set(is_retry())
+    try:
+        yield
+    finally:
+        _is_parent_retried.reset(token)
 
 
 def has_trained_before() -> bool:
@@ -30,20 +45,27 @@ def has_trained_before() -> bool:
     return is_retry() and _has_trained(this_flow_run().id)
 
 
+def folder_record() -> Path:
+    """The file that names this flow run's folder."""
+    return home("folders") / str(this_flow_run().id)
+
+
+def new_folder(name: str) -> Path:
+    run = this_flow_run()
+    return runs_folder().absolute() / f"{name}-{run.expected_start_time:%Y%m%d}-{run.id.hex[-6:]}"
+
+
 def folder_of_flow_run(name: str) -> Path | None:
     """A deployed flow run's folder: new at first, and the same on Retry, whatever the runner's directory is by then."""
-    run = this_flow_run()
-    if not run.deployment_id:
+    if not this_flow_run().deployment_id:
         return None
-    record = home("folders") / str(run.id)
-    if not record.exists():
-        folder = runs_folder().absolute() / f"{name}-{run.expected_start_time:%Y%m%d}-{run.id.hex[-6:]}"
-        files.replace(record, bytes(folder))
+    if not (record := folder_record()).exists():
+        files.replace(record, bytes(new_folder(name)))
     return Path(record.read_text())
 
 
-def refuse_lost_run(folder: Path) -> None:
-    if _is_gone(folder) and has_trained_before():
+def refuse_lost_run(folder: Path, *, has_trained: bool = False) -> None:
+    if _is_gone(folder) and (has_trained or has_trained_before()):
         raise BadInput(
             f"{folder} no longer holds this run, so Retry can't go on with it. Move the folder back and Retry again, "
             "or go on where it is now with `stepwell resume NEW_FOLDER`. If it was deleted, start a new run."

@@ -4,47 +4,31 @@ import inspect
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect import Flow
-from prefect.context import FlowRunContext
 from prefect.deployments.runner import RunnerDeployment
 
 from stepwell.configs.recipe import Recipe
-from stepwell.configs.secrets import redact, redact_overrides
 from stepwell.flows.claim import claim_folder
 from stepwell.flows.deployments import add_run_form
 from stepwell.flows.launch import launch
 from stepwell.flows.liveness import hold_liveness_lock
 from stepwell.flows.loop import train_to_the_end
 from stepwell.flows.parameters import recipe_of_call, recipe_of_flow_run
-from stepwell.flows.reporting.ending import EndedEarly, reporting_final_state, skipped, stopped_if_unfinished
+from stepwell.flows.reporting.ending import reporting_final_state, skipped, stopped_if_unfinished
 from stepwell.flows.reporting.page import PageLog
 from stepwell.flows.retry import folder_of_flow_run, is_retry, refuse_lost_run, this_flow_run
 from stepwell.flows.run_queue import Skipped, wait_in_queue
 from stepwell.flows.session import catch_up_views, open_run
+from stepwell.flows.stage import StageFlow, name_subflow, stage_callback
 from stepwell.records.views import RunResult
 from stepwell.tasks.callbacks import Callback, CallbackList
 
 
-class TrainFlow(Flow[..., RunResult]):
-    """Its runs return their result even if they stop early and store no secret, and its deployments get our form."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().__call__(*args, **kwargs)
-        except EndedEarly as end:
-            return end.result
-
-    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        public: dict[str, Any] = redact(super().serialize_parameters(parameters))
-        return public | ({"overrides": redact_overrides(text)} if (text := public.get("overrides")) else {})
-
-    def with_options(self, **options: Any) -> "TrainFlow":
-        flow: Any = super().with_options(**options)
-        flow.__class__ = TrainFlow  # Prefect makes a plain `Flow`
-        return flow  # type: ignore[no-any-return]
+class TrainFlow(StageFlow):
+    """Its deployments get our form."""
 
     def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
         made: Any = super().to_deployment(*args, **kwargs)  # a coroutine, if the caller is one
@@ -58,25 +42,15 @@ async def _add_run_form_later(deployment: Awaitable[RunnerDeployment]) -> Runner
     return add_run_form(await deployment)
 
 
-class StandaloneTrainFlow(TrainFlow):
-    """Inside another flow this is a subflow. Outside of one it first provides its own services."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__(function, validate_parameters=False)  # a part of a recipe is no `Recipe` yet
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs) if FlowRunContext.get() else _standalone(*args, **kwargs)
-
-
 def _standalone(
     config: Recipe | dict[str, Any], run_dir: str | Path | None = None, overrides: str | None = None
 ) -> RunResult:
     return launch(lambda: train, recipe_of_call(config, overrides), run_dir, Callback())
 
 
-@StandaloneTrainFlow
+@partial(TrainFlow, validate_parameters=False)  # a part of a recipe is no `Recipe` yet
 def train(config: Recipe, run_dir: Path | None = None, overrides: str | None = None) -> Any:
-    """Trains a model with GRPO, and returns a `RunResult`.
+    """Trains a model with the recipe's algorithm, and returns a `RunResult`.
 
     Args:
         config: The recipe. In a deployment, a setting that is left out takes the deployment's value.
@@ -87,12 +61,26 @@ def train(config: Recipe, run_dir: Path | None = None, overrides: str | None = N
         recipe = recipe_of_flow_run(config, overrides)
         if folder := Path(run_dir) if run_dir else folder_of_flow_run(recipe.name):
             refuse_lost_run(folder)
+        name_subflow(folder.name if folder else recipe.name)
         try:
             with queued_if_deployed():
-                result = train_in_flow(recipe, folder, Callback(), time.monotonic(), resuming=is_retry())
+                result = train_in_flow(recipe, folder, stage_callback(), time.monotonic(), resuming=is_retry())
         except Skipped:
             return skipped()
         return stopped_if_unfinished(result) or result
+
+
+def _skipped(
+    stored: Any, config: Recipe | dict[str, Any], run_dir: str | Path | None = None, overrides: str | None = None
+) -> RunResult:
+    """The folder has the last word: it must still hold this recipe's run, and MLflow may yet lack some of it."""
+    if stored:
+        refuse_lost_run(run_dir := RunResult(**stored).run_dir, has_trained=True)
+        PageLog().note(f"Skipping the stage in {run_dir}, which has finished.")
+    return train_in_flow(recipe_of_call(config, overrides), run_dir, stage_callback(), time.monotonic(), resuming=True)
+
+
+train.standalone, train.when_skipped = _standalone, _skipped
 
 
 def train_in_flow(

@@ -1,6 +1,5 @@
 """Registers the deployments that `stepwell up` serves, and pauses their schedules while it doesn't."""
 
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -18,9 +17,11 @@ from stepwell.errors import RunFailed
 from stepwell.flows.deployments import (
     TERMINAL,
     Registration,
+    id_of_home,
     pause_schedules,
     recipe_deployment,
     register,
+    resume_schedules,
     terminal_deployment,
 )
 from stepwell.flows.evaluate import evaluate
@@ -29,7 +30,7 @@ from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
 from stepwell.flows.services.prefect_server import PrefectApi
 from stepwell.flows.sweep import sweep
 from stepwell.flows.train import train
-from stepwell.records import files
+from stepwell.flows.up.pipelines import stored_pipelines
 
 _PAGE = 100
 
@@ -37,9 +38,10 @@ _PAGE = 100
 def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: Callable[[str], None]) -> list[str]:
     """Returns the deployments to serve: those of earlier starts too, so that their runs can be retried.
 
-    Only the schedules of `recipes` start runs, and only until `stack` closes: with no runner, they would pile up.
+    Only the schedules of `recipes` and of pipelines start runs, and only until `stack` closes: with no runner, they
+    would pile up. The runner finds the pipelines by itself.
     """
-    owner = _id_of_home()
+    owner = id_of_home()
     deployments = [recipe_deployment(train, recipe, owner) for recipe in recipes]
     deployments += [terminal_deployment(train), terminal_deployment(evaluate), terminal_deployment(sweep)]
 
@@ -48,6 +50,8 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: C
             for each in ids[: len(recipes)]:
                 with suppress(ObjectNotFound):
                     pause_schedules(client, client.read_deployment(each))
+            for pipeline in stored_pipelines(client):
+                pause_schedules(client, pipeline)
 
     try:
         with get_client(sync_client=True) as client:
@@ -63,20 +67,15 @@ def deploy(recipes: Sequence[Recipe], api: PrefectApi, stack: ExitStack, warn: C
                 was_left_running = not (registration and registration.paused_by_up)  # by an `up` that was killed
                 if was_left_running or each.name in names:
                     pause_schedules(client, each)
+            for each in stored_pipelines(client):
+                pause_schedules(client, each)
+                resume_schedules(client, client.read_deployment(each.id))
         ids = [register(deployment) for deployment in deployments]
     except UNREACHABLE as error:
         raise RunFailed(f"Prefect at {redact(api.url)} did not take the deployments: {redact(str(error))}") from None
     stack.callback(pause)
     served = [deployment.full_name for deployment in deployments] + [f"{train.name}/{each.name}" for each in earlier]
     return list(dict.fromkeys(served))
-
-
-def _id_of_home() -> str:
-    """Identifies this STEPWELL_HOME. It is random, because two homes may share a path, and one may span hosts."""
-    file = home("up") / "id"
-    if not file.exists():
-        files.replace(file, uuid.uuid4().hex.encode())
-    return file.read_text(errors="replace")
 
 
 def _stored(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:

@@ -1,6 +1,6 @@
 """Starts the runs that the UI and the schedules ask for: `python -m stepwell.flows.up.runner NAME ...`.
 
-Each NAME is a deployment, as FLOW/DEPLOYMENT. Each run gets a process of its own.
+Each NAME is a deployment, as FLOW/DEPLOYMENT. This home's pipelines are served too. Each run gets a process of its own.
 
 `_patch_prefect` wraps four methods of Prefect's private classes, because `Runner` has no setting or hook for what they
 do. tests/flows/test_runner.py fails if Prefect changes under any of them.
@@ -22,7 +22,9 @@ from prefect.runner import Runner
 from prefect.runner._scheduled_run_poller import ScheduledRunPoller
 from prefect.runner._state_proposer import StateProposer
 
+from stepwell.errors import BadInput
 from stepwell.flows.prefect_client import UNREACHABLE
+from stepwell.flows.up.pipelines import pipeline_names
 
 Method = Callable[..., Awaitable[Any]]
 
@@ -85,11 +87,30 @@ class _Runner(Runner):
 async def _serve(names: list[str]) -> None:
     # No limit here: each run waits in `run_queue`, and says so on its page.
     runner = _Runner(name="stepwell", query_seconds=2, prefetch_seconds=2, limit=None, pause_on_shutdown=False)
-    for flow_name, _, name in (each.partition("/") for each in names):
-        with suppress(ObjectNotFound):  # deleted in the UI before this runner replaced one that died
-            # Not validated, since that would cut ".py" off a name.
-            await runner.aadd_deployment(_StoredDeployment.model_construct(flow_name=flow_name, name=name))
+    for name in names:
+        await _add(runner, name)
+    following = asyncio.create_task(_follow_pipelines(runner))
     await runner.start()
+    following.cancel()
+
+
+async def _add(runner: Runner, full_name: str) -> None:
+    flow_name, _, name = full_name.partition("/")
+    with suppress(ObjectNotFound):  # deleted in the UI since it was registered
+        # Not validated, since that would cut ".py" off a name.
+        await runner.aadd_deployment(_StoredDeployment.model_construct(flow_name=flow_name, name=name))
+
+
+async def _follow_pipelines(runner: Runner) -> None:
+    """A pipeline registers itself when it first runs, which may be long after this runner started."""
+    added = set()
+    while True:
+        with suppress(OSError, BadInput, *UNREACHABLE):
+            for deployment_id, name in pipeline_names().items():
+                if deployment_id not in added:
+                    await _add(runner, name)
+                    added.add(deployment_id)
+        await asyncio.sleep(2)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,102 @@
+"""What our flows do as stages of the user's own flow.
+
+On Retry, Prefect skips a subflow that has completed, and then fails for want of its result. Its own store of results is
+a folder on one machine. So a stage leaves its result with the parent's flow run, on the server.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Self
+
+import xxhash
+from prefect import Flow, get_client
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.context import FlowRunContext
+from prefect.exceptions import MissingResult
+from prefect.utilities.callables import get_call_parameters
+from pydantic import BaseModel
+
+from stepwell.configs.secrets import redact, redact_overrides
+from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
+from stepwell.flows.reporting.ending import EndedEarly
+from stepwell.flows.retry import passing_retry_on, this_flow_run
+from stepwell.tasks.callbacks import Callback
+
+terminal: ContextVar[Callback | None] = ContextVar("terminal", default=None)
+"""Shows the progress of the stages, if their pipeline was started from a terminal."""
+
+
+class StageFlow(Flow[..., Any]):
+    """Its runs return their result even if they stop early or are skipped by Retry, and store no secret."""
+
+    standalone: Callable[..., Any] | None = None
+    """Takes a call from outside of any flow, and provides the services that it needs."""
+    when_skipped: Callable[..., Any]
+    """Runs in the parent, with the stored result or None and then the call's arguments, and gives the result.
+
+    Prefect knows a subflow only by its place among the calls, so without a stored result the work may be left to do.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_parent = FlowRunContext.get() is not None
+        if self.standalone and not has_parent:
+            return self.standalone(*args, **kwargs)
+        try:
+            return self._call_as_subflow(args, kwargs) if has_parent else super().__call__(*args, **kwargs)
+        except EndedEarly as end:
+            return end.result
+
+    def _call_as_subflow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        own = {name: value for name, value in kwargs.items() if name not in ("wait_for", "return_state")}
+        parameters = self.serialize_parameters(get_call_parameters(self.fn, args, own))
+        call = f"{self.name} {xxhash.xxh3_64_hexdigest(json.dumps(parameters, sort_keys=True, default=str).encode())}"
+        try:
+            with passing_retry_on():
+                result = super().__call__(*args, **kwargs)
+        except MissingResult:
+            if (stored := _stored_result(call)) is not None:
+                return self.when_skipped(stored, *args, **own)
+            result = self.when_skipped(None, *args, **own)
+        if isinstance(result, BaseModel):
+            _store_result(call, result)
+        return result
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        public: dict[str, Any] = redact(super().serialize_parameters(parameters))
+        return public | ({"overrides": redact_overrides(text)} if (text := public.get("overrides")) else {})
+
+    def with_options(self, **options: Any) -> Self:
+        flow: Any = super().with_options(**options)
+        flow.__class__, flow.when_skipped = type(self), self.when_skipped  # Prefect makes a plain `Flow`
+        return flow  # type: ignore[no-any-return]
+
+
+def stage_callback() -> Callback:
+    return terminal.get() or Callback()
+
+
+def name_subflow(name: str) -> None:
+    """A parent's graph shows each subflow by its name, which would be two random words."""
+    context, run = FlowRunContext.get(), this_flow_run()
+    if context and context.flow and run.parent_task_run_id and not (run.deployment_id or context.flow.flow_run_name):
+        with suppress(*UNREACHABLE), short_timeouts(), get_client(sync_client=True) as client:
+            client.set_flow_run_name(run.id, name)
+
+
+def _store_result(call: str, result: BaseModel) -> None:
+    data = result.model_dump(mode="json")
+    with suppress(*UNREACHABLE), short_timeouts(), get_client(sync_client=True) as client:
+        client.create_artifact(
+            ArtifactCreate(type="result", description=call, data=data, flow_run_id=this_flow_run().id)
+        )
+
+
+def _stored_result(call: str) -> Any:
+    wanted = ArtifactFilter(flow_run_id={"any_": [this_flow_run().id]}, type={"any_": ["result"]})
+    with get_client(sync_client=True) as client:
+        return next(
+            (each.data for each in client.read_artifacts(artifact_filter=wanted) if each.description == call), None
+        )
