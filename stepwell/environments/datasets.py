@@ -21,6 +21,7 @@ from stepwell.configs.encodings import MAX_ROW, too_large
 from stepwell.environments.cells import BadRow
 from stepwell.environments.columns import column_names
 from stepwell.environments.example_rows import ExampleRow, split_key
+from stepwell.environments.held_out import choose_held_out
 from stepwell.environments.readers import Records
 from stepwell.environments.rows import MAX_DEPTH, Row, RowParser, too_deep
 from stepwell.environments.shapes.source import ExampleSource, refuse_unused_settings
@@ -185,7 +186,7 @@ def _encode_rows(
 def _decode(line: bytes) -> Row:
     """A line of SFT or DPO has a map in the place of the prompt."""
     values = json.loads(line)
-    return ExampleRow(*values) if isinstance(values[1], dict) else Row(*values)
+    return ExampleRow.load(*values) if isinstance(values[1], dict) else Row(*values)
 
 
 def _line_suffix(file: str, dataset: str) -> bytes:
@@ -209,36 +210,20 @@ def _split_off_validation(
     rows: Iterable[_EncodedRow], train: _SplitWriter, held_out: _SplitWriter, size: float, key: str, folder: Path
 ) -> None:
     """Spools the rows to disk, since the size of the validation split depends on their number."""
-    hashes = array("Q")
-    with tempfile.TemporaryFile(dir=folder) as spool:
+    with tempfile.TemporaryFile(dir=folder) as spool, tempfile.TemporaryFile(dir=folder) as hashes:
+        total = 0
         for line, content, (prompt, answer, *_) in rows:
-            if isinstance(prompt, dict):
-                prompt, answer = split_key(prompt, answer)
-            texts = [part if isinstance(part, str) else _JSON.encode(part) for part in (prompt, answer)]
-            hashes.append(xxhash.xxh3_64_intdigest("\0".join(texts).encode()))
+            parts = split_key(prompt, answer) if isinstance(prompt, dict) else (prompt, answer)
+            texts = [part if isinstance(part, str) else _JSON.encode(part) for part in parts]
+            hashes.write(xxhash.xxh3_64_digest("\0".join(texts).encode()))
             spool.write(b"%s%s\n" % (line, content))
-        total = len(hashes)
+            total += 1
         count = int(size) if size >= 1 else max(1, min(round(size * total), total - 1))
         if count >= total:
             raise BadInput(f"{key}: holding out {count} of {total} rows leaves none to train on.")
         spool.seek(0)
-        for chosen in _choose_validation_rows(hashes, count):
+        for chosen in choose_held_out(hashes, total, count):
             (held_out if chosen else train).add(spool.readline(), spool.readline()[:-1])
-
-
-def _choose_validation_rows(hashes: "array[int]", count: int) -> list[bool]:
-    """Marks the rows with the lowest hashes. Rows with equal hashes stay together, unless all are equal."""
-    import numpy as np  # slow to import
-
-    _, group_of, sizes = np.unique(np.asarray(hashes), return_inverse=True, return_counts=True)
-    if len(sizes) == 1:
-        return [False] * (len(hashes) - count) + [True] * count
-    chosen = np.zeros(len(sizes), dtype=bool)
-    for group, size in enumerate(sizes.tolist()):
-        if size <= count:
-            chosen[group], count = True, count - size
-    chosen[sizes.argmin()] |= not chosen.any()
-    return list(chosen[group_of].tolist())
 
 
 class Dataset:

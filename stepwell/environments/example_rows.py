@@ -1,6 +1,6 @@
 """An SFT or DPO row in a run's copy of the data. It holds the example, from which the prompt and the answer follow."""
 
-from typing import Any
+from typing import Any, Self
 
 from stepwell.environments.examples import Example
 from stepwell.environments.messages import Messages
@@ -11,10 +11,12 @@ class ExampleRow(Row):
     example: Example
     """Not a dataclass field, so that `asdict` gives a plain `Row`'s fields to the batch and to rewards."""
 
-    def __init__(self, line: int, stored: dict[str, Any], answers: list[Any], *rest: Any) -> None:
+    @classmethod
+    def load(cls, line: int, stored: dict[str, Any], answers: list[Any], *rest: Any) -> Self:
         example = Example(**stored)
-        super().__init__(line, *_prompt_and_answer(example, answers), *rest)
-        object.__setattr__(self, "example", example)
+        row = cls(line, *_prompt_and_answer(example, answers), *rest)
+        object.__setattr__(row, "example", example)
+        return row
 
 
 def example_of(row: Row) -> Example:
@@ -25,7 +27,7 @@ def example_of(row: Row) -> Example:
 
 def store(example: Example, answers: list[Any]) -> tuple[dict[str, Any], list[Any]]:
     """`answers` holds the answer column's value, or nothing if the last reply is the answer."""
-    stored = {"prompt": example.prompt, "replies": example.replies}
+    stored: dict[str, Any] = {"prompt": example.prompt, "replies": example.replies}
     if example.tools:
         stored["tools"] = example.tools
     return stored, [] if answers and answers[0] == _text(example.replies[0]) else answers

@@ -1,5 +1,8 @@
 import itertools
 
+import numpy as np
+import pytest
+
 from stepwell.algorithms.seeds import derive_seed, prompt_rows
 
 
@@ -7,6 +10,13 @@ def test_siblings_groups_steps_purposes_and_runs_never_share_a_seed():
     positions = list(itertools.product(range(4), ("rollout", "validation"), range(12), range(12), range(12)))
     seeds = sorted(derive_seed(*position) for position in positions)
     assert min(b - a for a, b in itertools.pairwise(seeds)) > 1000, "not even as neighbours"
+
+
+@pytest.mark.parametrize("rows", [1, 1000, 2**16 + 1, 200_000])
+def test_an_epoch_is_in_the_order_of_its_random_keys_sorted_at_once(rows):
+    """Stored runs replay this order."""
+    keys = np.random.PCG64(derive_seed(7, "epoch", 1)).random_raw(rows)
+    assert prompt_rows(7, rows, rows, rows) == np.argsort(keys, kind="stable").tolist()
 
 
 def test_each_epoch_is_a_new_permutation_however_it_is_sliced():

@@ -20,17 +20,26 @@ def read_parquet(file: Path) -> Records:
     from pyarrow import parquet
 
     with _as_bad_input(file, "Parquet"), parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
-        yield from read_batches(table.iter_batches(BATCH_ROWS, use_threads=False), str(file))
+        yield from _read_batches(table.iter_batches(BATCH_ROWS, use_threads=False), str(file))
 
 
 def read_arrow(file: Path) -> Records:
+    return read_arrow_shards([file], str(file))
+
+
+def read_arrow_shards(files: list[Path], source: str) -> Records:
+    """Streams the files: the pages of a memory map would stay resident as they are read."""
     from pyarrow import ipc
 
-    with _as_bad_input(file, "Arrow"), file.open("rb") as stream, ipc.open_stream(stream) as batches:
-        yield from read_batches(batches, str(file))
+    number = 0
+    for file in files:
+        with _as_bad_input(file, "Arrow"), file.open("rb") as stream, ipc.open_stream(stream) as batches:
+            for _, columns in _read_batches(batches, source):
+                number += 1
+                yield number, columns
 
 
-def read_batches(batches: Iterable[Any], source: str) -> Records:
+def _read_batches(batches: Iterable[Any], source: str) -> Records:
     number = 1
     for batch in batches:
         names = batch.schema.names

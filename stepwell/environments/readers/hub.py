@@ -15,7 +15,7 @@ from urllib.parse import quote
 from stepwell.configs.secrets import redact
 from stepwell.configs.yaml_values import first_line
 from stepwell.environments.readers import Records
-from stepwell.environments.readers.arrow import read_batches
+from stepwell.environments.readers.arrow import read_arrow_shards
 from stepwell.environments.readers.splits import choose_split, needs_config
 from stepwell.errors import BadInput
 
@@ -71,7 +71,9 @@ class HubDataset:
                 builder.config.data_files = type(files)({split: files[split]})
                 builder.info.splits = builder.info.size_in_bytes = None  # they describe all splits
             builder.download_and_prepare()
-            return read_batches(builder.as_dataset(split).data.to_batches(), self.name)
+            return read_arrow_shards(
+                [Path(each["filename"]) for each in builder.as_dataset(split).cache_files], self.name
+            )
 
     @property
     def _repository(self) -> str:

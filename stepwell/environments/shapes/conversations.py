@@ -26,6 +26,11 @@ class NothingToTrain(BadRow):
     """A row that is well formed, but of no use. The reader adds the remedy."""
 
 
+class NoReply(NothingToTrain):
+    def __init__(self) -> None:
+        super().__init__("has no assistant message")
+
+
 def read_messages(value: Any) -> Messages | None:
     """None if `value` is neither messages, one message, nor the JSON text of those."""
     if isinstance(value, str):
@@ -50,6 +55,15 @@ def read_messages(value: Any) -> Messages | None:
     return messages
 
 
+def read_reply(value: Any) -> str | Messages | None:
+    """None for a list or map that is neither messages nor text parts."""
+    if messages := read_messages(value):
+        return messages
+    if isinstance(value, list) and _are_parts(value):
+        return join_parts(value)
+    return None if isinstance(value, list | dict) else as_text(value)
+
+
 def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_TRANSCRIPT.match(value)) and "\n\nAssistant:" in value
 
@@ -72,7 +86,7 @@ def to_last_reply(messages: Messages) -> Messages:
     while end and messages[end - 1]["role"] != "assistant":
         end -= 1
     if not end:
-        raise NothingToTrain("has no assistant message")
+        raise NoReply
     return messages[:end]
 
 
@@ -130,5 +144,9 @@ def _content(content: Any, role: str) -> str:
     """A tool's result may be any JSON value."""
     if not isinstance(content, list):
         return as_text(content)
-    are_parts = content and all(isinstance(part, dict) and "text" in part and "type" in part for part in content)
-    return join_parts(content) if are_parts or role != "tool" else as_text(content)
+    return join_parts(content) if role != "tool" or (content and _are_parts(content)) else as_text(content)
+
+
+def _are_parts(items: list[Any]) -> bool:
+    """Named entities have a `type` and a `text` too."""
+    return all(isinstance(item, dict) and item.get("type") in ("text", "input_text", "output_text") for item in items)

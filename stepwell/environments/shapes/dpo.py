@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepwell.configs.inputs import RowsConfig
-from stepwell.environments.cells import BadRow, as_text, parse_cell
+from stepwell.environments.cells import BadRow, parse_cell
 from stepwell.environments.columns import ANSWER_KEYS, PROMPT_KEYS, first_column, lookup
 from stepwell.environments.example_rows import as_conversation
 from stepwell.environments.examples import Example
@@ -12,12 +12,14 @@ from stepwell.environments.shapes.conversations import (
     NothingToTrain,
     is_transcript,
     read_messages,
+    read_reply,
     read_transcript,
     to_last_reply,
 )
 from stepwell.environments.shapes.parser import (
     CHOSEN_KEYS,
     CONVERSATION_KEYS,
+    OPENAI_PROMPT,
     REJECTED_KEYS,
     REPLY_KEYS,
     ExampleParser,
@@ -26,7 +28,8 @@ from stepwell.environments.shapes.parser import (
 
 class DpoParser(ExampleParser):
     def __init__(self, settings: RowsConfig, section: str, first: dict[str, Any]) -> None:
-        super().__init__(settings, section, first, (*PROMPT_KEYS, *CONVERSATION_KEYS, "context"))
+        nested = (OPENAI_PROMPT,) if "preferred_output" in first else ()
+        super().__init__(settings, section, first, (*nested, *PROMPT_KEYS, *CONVERSATION_KEYS, "context"))
         self._keys = (
             self._find_column(first, "chosen_key", CHOSEN_KEYS),
             self._find_column(first, "rejected_key", REJECTED_KEYS),
@@ -45,13 +48,13 @@ class DpoParser(ExampleParser):
         if all(map(is_transcript, values)):
             replies: list[str | Messages] = list(map(read_transcript, values))
         else:
-            replies = [read_messages(value) or ("" if value == [] else as_text(value)) for value in values]
+            replies = list(map(_reply, values))
         whole = [reply for reply in replies if not isinstance(reply, str) and self._holds_prompt(reply)]
         if len(whole) == 1:
             raise BadRow("one reply is a whole conversation, and the other is not. Write both in the same way.")
         prompt: str | Messages
         if whole:
-            prompt, replies = self._common_prefix(*whole, columns)
+            prompt, replies = self._common_prefix(whole[0], whole[1], columns)
         else:
             prompt = self._shared_prompt(columns)
             replies = [reply if isinstance(reply, str) else to_last_reply(reply) for reply in replies]
@@ -120,6 +123,12 @@ class DpoParser(ExampleParser):
             f"has no {' or '.join(lacking)} reply among {', '.join(first) or 'no columns':.500}, and DPO trains on "
             f"pairs. Set {keys}.{other}"
         )
+
+
+def _reply(value: Any) -> str | Messages:
+    if isinstance(value, bool) or (reply := read_reply(value)) is None:
+        raise BadRow(f"a reply is {value!r:.60}. It must be text, or a list of messages with `role` and `content`.")
+    return reply
 
 
 def _is_ranked(entry: Any) -> bool:

@@ -8,13 +8,15 @@ from stepwell.environments.columns import ColumnReader
 from stepwell.environments.example_rows import as_conversation, store
 from stepwell.environments.examples import Example
 from stepwell.environments.messages import Messages
-from stepwell.environments.shapes.conversations import read_messages
+from stepwell.environments.shapes.conversations import NothingToTrain, read_messages
 from stepwell.environments.shapes.tools import read_tools
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 REPLY_KEYS = ("completion", "response", "solution", "output")
-CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
-REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
+CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+OPENAI_PROMPT = "input.messages"
+_TOOL_KEYS = ("tools", "functions")
 
 
 class ExampleParser(ColumnReader, ABC):
@@ -23,7 +25,7 @@ class ExampleParser(ColumnReader, ABC):
         columns = self._stripped(columns)
         example, answer = self._example(columns), self._answer(columns)
         answers = [as_text(answer) if isinstance(answer, int | float) else answer] if self._answer_key else []
-        if example.prompt is None or (answers and not isinstance(answer, str) and read_messages(answer)):
+        if example.prompt is None or (answers and read_messages(answer)):
             answers = []
         return example, (*store(example, answers), dict(sorted(columns.items())))
 
@@ -40,6 +42,8 @@ class ExampleParser(ColumnReader, ABC):
         value = self._get(columns, self._prompt_key)
         if messages := read_messages(value):
             return messages
+        if self._needs_prompt and (value in (None, []) or (isinstance(value, str) and not value.strip())):
+            raise NothingToTrain(f"has an empty {self._prompt_key!r}")
         prompt = self._text_prompt(value, columns)
         # Dolly's name for Alpaca's `input`.
         if self._joins_input and not self._template and (context := self._optional(columns, "context")):
@@ -69,7 +73,10 @@ class ExampleParser(ColumnReader, ABC):
         system = self._optional(columns, "system", "system_prompt")
         if isinstance(system, str) and system.strip() and (isinstance(prompt, str) or prompt[0]["role"] != "system"):
             prompt = [{"role": "system", "content": system}, *as_conversation(prompt, "user")]
-        tools = self._optional(columns, "tools", "functions")
+        # Beside a text prompt, `functions` is more often source code.
+        tools = self._optional(columns, "tools") if isinstance(prompt, str) else self._optional(columns, *_TOOL_KEYS)
+        if self._prompt_key == OPENAI_PROMPT:
+            tools = self._get(columns, "input.tools")
         return Example(prompt, replies, read_tools(tools) if tools else ())
 
     def _refuse_prefill(self) -> BadRow:

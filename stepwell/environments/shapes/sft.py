@@ -9,7 +9,13 @@ from stepwell.environments.example_rows import as_conversation
 from stepwell.environments.examples import Example
 from stepwell.environments.final_messages import are_clearly_prefills
 from stepwell.environments.messages import Messages
-from stepwell.environments.shapes.conversations import NothingToTrain, has_empty_turn, read_messages, to_last_reply
+from stepwell.environments.shapes.conversations import (
+    NothingToTrain,
+    has_empty_turn,
+    read_messages,
+    read_reply,
+    to_last_reply,
+)
 from stepwell.environments.shapes.parser import (
     CHOSEN_KEYS,
     CONVERSATION_KEYS,
@@ -30,20 +36,26 @@ class SftParser(ExampleParser):
         super().__init__(settings, section, first, usual)
         self._names_reply = names_reply
         self._reply_key = self._find_column(first, "completion_key", REPLY_KEYS)
+        self._is_unpaired = first.keys() == {"prompt", "completion", "label"} and not settings.completion_key
+        """KTO's rows."""
         self._refuse_pairs(first)
         self._text_key = self._find_text(first)
         if self._text_key:
-            for name in ("prompt_template", "answer_key"):
+            for name in ("prompt_template", "answer_key", "system_prompt"):
                 if getattr(settings, name):
-                    raise BadRow(f"is plain text with no prompt, so {section}.{name} has no effect. Remove it.")
+                    where = "Remove it" if section == "data" else "Set it only on the datasets that have prompts"
+                    raise BadRow(f"is plain text with no prompt, so {section}.{name} has no effect. {where}.")
         elif not self._reads_conversations(first):
             self._require_prompt(first)
 
     def _example(self, columns: dict[str, Any]) -> Example:
         if self._text_key:
             return Example(None, [self._plain_text(columns)])
-        prompt = self._prompt(columns) if self._prompt_key or not self._needs_prompt else []
-        if not prompt and self._needs_prompt:
+        if self._is_unpaired and columns.get("label") is False:
+            raise NothingToTrain("has `label: false`, which marks an undesirable completion")
+        prompt = self._prompt(columns) if self._prompt_key or not self._needs_prompt else None
+        reply: str | Messages
+        if prompt is None:
             prompt, reply = self._split(read_messages(self._get(columns, self._reply_key)) or [], columns)
         elif isinstance(prompt, str) or (prompt[-1]["role"] != "assistant" and (self._reply_key or self._answer_key)):
             prompt, reply = self._with_reply(prompt, columns)
@@ -66,18 +78,18 @@ class SftParser(ExampleParser):
                 f"column with {self._section}.completion_key=COLUMN, or train on prompts alone with `grpo`."
             )
         value = self._get(columns, self._reply_key) if self._reply_key else self._answer(columns)
-        reply: str | Messages
-        if messages := read_messages(value):
-            if messages[0]["role"] != "assistant":  # the whole conversation, with its prompt again
-                return self._split(messages, columns)
-            reply = to_last_reply(messages)
-        elif isinstance(value, list | dict) and value and not self._reply_key:
+        reply = read_reply(value)
+        if isinstance(reply, list):
+            if reply[0]["role"] != "assistant":  # the whole conversation, with its prompt again
+                return self._split(reply, columns)
+            reply = to_last_reply(reply)
+        elif reply is None and not self._reply_key:
             raise BadRow(
                 f"its answer is {value!r:.60}, which is not one reply to train on. To train on it as JSON, "
                 f"or on another column, set {self._section}.completion_key=COLUMN."
             )
-        else:
-            reply = "" if value == [] else as_text(value)
+        elif reply is None:
+            reply = as_text(value)
         prompt = self._templated(prompt, columns)
         if history := self._history(columns):
             return _at_first_reply(history + as_conversation(prompt, "user") + as_conversation(reply, "assistant"))

@@ -9,7 +9,7 @@ from stepwell.environments.columns import column_names
 from stepwell.environments.example_rows import as_conversation
 from stepwell.environments.examples import Example
 from stepwell.environments.shapes import parser
-from stepwell.environments.shapes.conversations import NothingToTrain, has_empty_turn
+from stepwell.environments.shapes.conversations import NoReply, NothingToTrain, has_empty_turn
 from stepwell.environments.shapes.dpo import DpoParser
 from stepwell.environments.shapes.sft import SftParser
 from stepwell.errors import BadInput
@@ -29,7 +29,7 @@ _ROWS_NAMED = 3
 def refuse_unused_settings(data: DataConfig, kind: str) -> None:
     for section, settings in [("data", data), *((f"data.mixture.{i}", each) for i, each in enumerate(data.mixture))]:
         for name, kinds in _USED_BY.items():
-            if kind not in kinds and getattr(settings, name) is not None:
+            if kind not in kinds and getattr(settings, name):
                 users = " and ".join(f"`{each}`" for each in kinds)
                 raise BadInput(f"{section}.{name} has no effect under `{kind}`, only under {users}. Remove it.")
 
@@ -71,7 +71,10 @@ class ExampleSource:
                 self._doubtful.add(file, line, doubt)
         except NothingToTrain as problem:
             if not self._settings.skip_untrainable_rows:
-                raise BadRow(f"{problem}, so there is nothing to train on. {self._remedy('the row')}") from None
+                remedy = self._remedy("the row")
+                if self._rows == 1 and isinstance(problem, NoReply):
+                    remedy += " A file of prompts alone is for `grpo`."
+                raise BadRow(f"{problem}, so there is nothing to train on. {remedy}") from None
             self._skipped.add(file, line, problem)
             return None
         return stored

@@ -26,7 +26,9 @@ def _schema(tool: Any) -> dict[str, Any]:
 
 def _call(call: Any, is_padded: bool) -> dict[str, Any]:
     function = _function(call, "a tool call", "arguments")
-    given = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key) is not None), {})
+    given: Any = next(
+        (function[key] for key in ("arguments", "parameters", "args") if function.get(key) is not None), {}
+    )
     arguments = _map(_without_nulls(given, is_padded), f"the arguments of the call to {function['name']!r:.60}")
     named = {"id": str(call["id"])} if call.get("id") not in (None, "") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
