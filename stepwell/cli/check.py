@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.cli.capture import capture_output
 from stepwell.cli.text import one_line, printable, table
+from stepwell.cli.trained_tokens import show_first_example
 from stepwell.configs.env import EnvConfig
 from stepwell.configs.loader import load_recipe
+from stepwell.configs.recipe import Recipe
 from stepwell.tasks.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -22,12 +24,13 @@ _SHOWN = 5000
 
 def check(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
-    from stepwell.environments.cells import as_text  # after the recipe, whose errors should be instant
-    from stepwell.flows.inputs import stage_inputs
+    from stepwell.flows.inputs import stage_inputs  # after the recipe, whose errors should be instant
     from stepwell.records.plan import last_by_epochs
 
-    with capture_output(), stage_inputs(recipe, Callback()) as staged:
+    on_reading: list[str] = []
+    with capture_output(), stage_inputs(recipe, _Warnings(on_reading)) as staged:
         found = staged.preflight(try_rewards="full")
+        found["warnings"][:0] = on_reading
         choice = _choose_for_this_machine(staged, found)
     data, model = staged.inputs.data, staged.inputs.model
     counts = {f"{split}_rows": data[split].rows if split in data else 0 for split in ("train", "validation")}
@@ -35,7 +38,6 @@ def check(args: Namespace) -> None:
         memory = {"memory": choice.memory.model_dump()} if choice and choice.memory else {}
         print(json.dumps({"config": recipe.public(), **counts, **found, **memory}))
         return
-    grpo, example = recipe.grpo, found["examples"][0]
     print(f"Model       {model.name} (revision {model.revision[:12]})")
     for dataset, teacher in staged.inputs.teachers.items():
         print(f"Teacher     {teacher.name} (revision {teacher.revision[:12]}){f', for {dataset}' * bool(dataset)}")
@@ -44,19 +46,20 @@ def check(args: Namespace) -> None:
         print(f"{split.capitalize():<12}{', '.join(f'{rows:,} rows from {source}' for rows, source in parts)}")
     if len(files := found["train_files"]) > 1:
         print(f"Files       {one_line(', '.join(relpath(file, commonpath(files)) for file in files), 300)}")
-    lengths = ", ".join(f"{name} {tokens}" for name, tokens in found["prompt_lengths"].items())
-    print(f"Prompts     {lengths} tokens; none is too long for {recipe.policy.max_total_sequence_length}")
-    steps = last_by_epochs(recipe, staged.inputs)
-    print(f"Steps       {steps}, of {grpo.num_prompts_per_step} x {grpo.num_generations_per_prompt} samples")
+    limit = recipe.policy.max_total_sequence_length
+    if recipe.offline:
+        print(f"Lengths     {_lengths(found['sequence_lengths'])}, prompt and reply together")
+        left_out = ", ".join(f"{count:,} {split} rows" for split, count in found["too_long_rows"].items() if count)
+        print(f"Left out    {'about ' * found['too_long_is_estimate']}{left_out or 'no rows'} longer than {limit}")
+    if "prompt_lengths" in found:
+        which = " (to sample in validation)" * bool(recipe.offline)
+        print(f"Prompts     {_lengths(found['prompt_lengths'])}{which}; none is too long for {limit}")
+    print(f"Steps       {_steps(recipe, last_by_epochs(recipe, staged.inputs), found)}")
     if "episodes" in found:
         print(f"Episodes    {_episodes(recipe.env, **found['episodes'])}")
     if choice and choice.summary:
         print(f"GPUs        {choice.summary}")
-    if len(prompt := example["prompt"]) > 2 * _SHOWN:
-        prompt = f"{prompt[:_SHOWN]}\n[{len(prompt) - 2 * _SHOWN:,} more characters]\n{prompt[-_SHOWN:]}"
-    print(f"\nThe first prompt:\n{textwrap.indent(printable(prompt).rstrip(), '  ')}")
-    if example["answer"] is not None:
-        print(f"Its answer:\n  {one_line(as_text(example['answer']))}")
+    print(f"\n{show_first_example(found['examples']) if recipe.offline else _first_prompt(found['examples'][0])}")
     if found["reward_scores"]:
         print("\nScores, with a row's true answer as the reply and with a wrong one:")
         print(textwrap.indent(_scores(found), "  "))
@@ -71,6 +74,26 @@ class _Warnings(Callback):
 
     def warn(self, text: str) -> None:
         self._found.append(text)
+
+
+def _lengths(percentiles: dict[str, int]) -> str:
+    return ", ".join(f"{name} {tokens}" for name, tokens in percentiles.items()) + " tokens"
+
+
+def _steps(recipe: Recipe, steps: int, found: dict[str, Any]) -> str:
+    if not (config := recipe.offline):
+        return f"{steps}, of {recipe.grpo.num_prompts_per_step} x {recipe.grpo.num_generations_per_prompt} samples"
+    may_end_early = config.max_num_epochs is not None and found["too_long_rows"]["train"] > 0
+    return f"{'at most ' * may_end_early}{steps}, of {config.batch_size} {'pairs' if recipe.dpo else 'rows'}"
+
+
+def _first_prompt(example: dict[str, Any]) -> str:
+    from stepwell.environments.cells import as_text
+
+    if len(prompt := example["prompt"]) > 2 * _SHOWN:
+        prompt = f"{prompt[:_SHOWN]}\n[{len(prompt) - 2 * _SHOWN:,} more characters]\n{prompt[-_SHOWN:]}"
+    answer = "" if example["answer"] is None else f"\nIts answer:\n  {one_line(as_text(example['answer']))}"
+    return f"The first prompt:\n{textwrap.indent(printable(prompt).rstrip(), '  ')}{answer}"
 
 
 def _episodes(env: EnvConfig, tools: list[str], is_async: bool) -> str:

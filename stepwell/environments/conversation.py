@@ -37,7 +37,7 @@ class Conversation:
         if len(prompt) > 1 and (last := prompt[-1])["role"] == "assistant" and not last.get("tool_calls"):
             self._prefilled, prompt = prompt, prompt[:-1]
             reply = [reply[0] | {"content": last["content"] + reply[0]["content"]}, *reply[1:]]
-        self._messages = messages = [*prompt, *prompter.separate_calls(reply)]
+        self._messages = messages = [*prompt, *prompter.as_turns(reply)]
         self._spoken = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         self._places = [i for i in self._spoken if i >= len(prompt) and messages[i].get("weight", 1) != 0]
         if not self._places:

@@ -103,9 +103,8 @@ class Prompter:
     def unescape(self, text: str) -> str:
         return self._plain.restore(text)
 
-    def separate_calls(self, messages: Messages) -> Messages:
-        """The same conversation with one assistant message for each turn that the model would generate."""
-        return history.separate_calls(messages, self._support)
+    def as_turns(self, messages: Messages) -> Messages:
+        return history.as_turns(messages, self._support)
 
     def write_turn(
         self, messages: Messages, reply: dict[str, Any], system_prompt: str | None, notes: set[str]

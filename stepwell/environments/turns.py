@@ -39,17 +39,25 @@ class TurnWriter:
         is_open = bool(opened) and not _CLOSES.search(opened)
         reasoning, content = _split_reasoning(message, is_open)
         if reasoning and opened and not is_open:
-            raise BadRow(
-                "a reply has reasoning, but the chat template's prompt turns reasoning off. Turn it on in "
-                "policy.tokenizer.chat_template_kwargs, such as with enable_thinking=true, or remove the reasoning."
-            )
-        separated = message | {"content": content, "reasoning_content": reasoning}
-        for form in [message] if content == message["content"] else [message, separated]:
+            if not message.get("had_only_text"):
+                raise BadRow(
+                    "a reply has reasoning, but the chat template's prompt turns reasoning off. Turn it on in "
+                    "policy.tokenizer.chat_template_kwargs, such as with enable_thinking=true, or remove the reasoning."
+                )
+            reasoning, message = "", _with_reasoning(message, "")
+            notes.add(TEXT_LEFT_OUT)
+        separated = message if content == message["content"] else _with_reasoning(message, reasoning)
+        separated = separated | {"content": content}
+        forms = [separated] + [message] * (separated != message)
+        if is_open and not reasoning:  # to learn how the template closes the block
+            forms.append(_with_reasoning(separated, MARK))
+        for form in forms:
             whole = render([*history, form], False)
-            if whole.startswith(prompt) and _is_well_formed(opened, text := whole[len(prompt) :], reasoning):
+            text = whole[len(prompt) :].replace(MARK, "")
+            if whole.startswith(prompt) and _is_well_formed(opened, text, reasoning, separated):
                 break
         else:
-            text = self._rewrite(render, history, separated, opened, notes)
+            text = self._rewrite(render, history, _with_reasoning(separated, reasoning), opened, notes)
         if not all(part.strip() in text for part in _TAGS.split(content)):
             if not message.get("tool_calls"):
                 raise BadRow(f"the chat template leaves out or alters the reply {content!r:.60}.")
@@ -63,7 +71,7 @@ class TurnWriter:
         """For a template whose finished turn does not go on from its generation prompt, or lacks the reasoning."""
         marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + MARK}]
         header = render(marked, True).rpartition(MARK)[2].removesuffix(opened)
-        reasoning = message["reasoning_content"]
+        reasoning = message.get("reasoning_content", "")
 
         def turn(form: dict[str, Any]) -> str:
             _, found, text = render([*marked, form], False).rpartition(MARK)
@@ -71,15 +79,16 @@ class TurnWriter:
                 raise BadRow("the chat template leaves out the message before a reply.")
             return text[len(header) if text.startswith(header) else len(_shared_start(header, text)) :]
 
-        if not opened and _is_well_formed("", text := turn(message), reasoning):
+        if not opened and _is_well_formed("", text := turn(message), reasoning, message):
             return text
-        answer = _FIRST_TAGS.sub("", turn({key: message[key] for key in message.keys() - {"reasoning_content"}}))
+        answer = _FIRST_TAGS.sub("", turn(_with_reasoning(message, "")))
         if _CLOSES.search(opened):
             return answer
-        if not opened:
-            notes.add(REASONING_AS_TEXT)
         opens, closes = self._support.reasoning_tags
-        return ("" if opened else opens) + reasoning + closes + answer
+        if opened:
+            return reasoning + closes + answer
+        notes.add(REASONING_AS_TEXT)
+        return " " * answer.startswith(" ") + opens + reasoning + closes + answer.removeprefix(" ")
 
     def _end(self, text: str, has_calls: bool) -> str:
         written, ending = self._endings
@@ -89,7 +98,7 @@ class TurnWriter:
             return text.removesuffix(written).removesuffix(ending) + ending  # data may spell the end token itself
         text = text.removesuffix(written.removeprefix(ending) if written.startswith(ending) else "").rstrip()
         end = self._support.call_end or ("" if written.strip() else ending)
-        return text if text.endswith(end) else text + end
+        return text if text.endswith(end) else text.removesuffix(ending) + end
 
     @cached_property
     def _endings(self) -> tuple[str, str]:
@@ -120,11 +129,20 @@ def _split_reasoning(message: dict[str, Any], is_open: bool) -> tuple[str, str]:
     return "", content
 
 
-def _is_well_formed(opened: str, text: str, reasoning: str) -> bool:
+def _with_reasoning(message: dict[str, Any], reasoning: str) -> dict[str, Any]:
+    """Templates test for the key, not for its value."""
+    others = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return others | {"reasoning_content": reasoning} if reasoning else others
+
+
+def _is_well_formed(opened: str, text: str, reasoning: str, message: dict[str, Any]) -> bool:
     """Whether `text` has the reasoning, in one block, and closes the block that the prompt `opened`."""
-    before, found, _ = text.partition(reasoning) if reasoning else ("", "", "")
-    if found != reasoning or _CLOSES.search(before) or len(_OPENS.findall(opened + before)) > 1:
-        return False
+    if reasoning:
+        if text.count(reasoning) <= message["content"].count(reasoning):  # the reply may repeat a short reasoning
+            return False
+        before = text.partition(reasoning)[0]
+        if _CLOSES.search(before) or len(_OPENS.findall(opened + before)) > 1:
+            return False
     return not opened or bool(_CLOSES.search(opened + text))
 
 

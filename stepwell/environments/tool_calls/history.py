@@ -67,16 +67,22 @@ def adapt(messages: Messages, support: ToolSupport, has_tools: bool, is_appended
         unrendered |= {"tool"} if support.tools_via == "instructions" else set()
     if has_calls:
         messages = _with_native_calls(messages, support) if support.arguments_as else _with_written(messages, support)
-    if any(message.get("reasoning_content") for message in messages):
-        key = support.reasoning_key
-        messages = [m | {key: m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
+    # transformers passes reasoning on as `thinking` too, but not under this name, which some templates read.
+    messages = [m | {"reasoning": m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
     return _as_user_messages(messages, unrendered) if unrendered else messages
 
 
-def separate_calls(messages: Messages, support: ToolSupport) -> Messages:
-    """Gives each call a message of its own, if the template takes only one a turn."""
-    has_several = any(len(message.get("tool_calls") or ()) > 1 for message in messages)
-    if has_several and support.arguments_as and not support.takes_parallel_calls:
+def as_turns(messages: Messages, support: ToolSupport) -> Messages:
+    """With one assistant message for each turn that the model would generate, and nothing of it after the results."""
+    calling = [message for message in messages if message.get("tool_calls")]
+    if not calling or not support.arguments_as:
+        return messages
+    if any(message["content"] for message in calling) and support.text_ends_turn:
+        messages = [
+            _text_as_reasoning(m) | {"had_only_text": not m.get("reasoning_content")} if m.get("tool_calls") else m
+            for m in messages
+        ]
+    if any(len(message["tool_calls"]) > 1 for message in calling) and not support.takes_parallel_calls:
         return _with_native_calls(messages, support)
     return messages
 

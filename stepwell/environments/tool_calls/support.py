@@ -31,7 +31,6 @@ SAMPLE_TOOL: dict[str, Any] = {
 }
 _QUESTION = {"role": "user", "content": "(the question)"}
 _TEXT_REPLY = {"role": "assistant", "content": MARK}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _REASONING_TAGS = (
     ("<|channel>thought\n", "\n<channel|>"),
     ("[THINK]", "[/THINK]"),
@@ -100,19 +99,7 @@ class ToolSupport:
     @cached_property
     def takes_text_with_reasoning(self) -> bool:
         """Whether a message with calls may have both. gpt-oss's may not."""
-        fields: dict[str, Any] = {"content": "Text.", self.reasoning_key: "Reasoning."}
-        return bool(self._render(_exchange(self._arguments, **fields)))
-
-    @cached_property
-    def reasoning_key(self) -> str:
-        """The key of a message from which the template reads its reasoning. Some read it only beside calls."""
-        for key in _REASONING_KEYS:
-            fields: dict[str, Any] = {key: _NOTE}
-            if _NOTE in self._render([_QUESTION, _TEXT_REPLY | fields], is_finished=True):
-                return key
-            if _NOTE in self._render(_exchange(self._arguments, **fields)):
-                return key
-        return _REASONING_KEYS[0]
+        return bool(self._render(_exchange(self._arguments, content="Text.", reasoning_content="Reasoning.")))
 
     @cached_property
     def reasoning_tags(self) -> tuple[str, str]:
@@ -190,9 +177,9 @@ class ToolSupport:
     def _dialogue(self) -> str:
         return self._render([_QUESTION, _TEXT_REPLY, _QUESTION])
 
-    def _render(self, messages: Messages, is_finished: bool = False) -> str:
+    def _render(self, messages: Messages) -> str:
         try:
-            return self._template.render_finished(messages) if is_finished else self._template.render(messages)
+            return self._template.render(messages)
         except Exception:  # a template can raise anything
             return ""
 

@@ -40,6 +40,7 @@ def preflight(
 ) -> dict[str, Any]:
     """Returns the first rows as the model will see them, the prompts' lengths and, if asked, some scores.
 
+    For SFT and DPO, `data_warnings` has those of the `warnings` that a run should repeat at its start.
     A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
     `cluster_has_gpus` is about a Ray cluster of the user's that the driver has joined.
     """
@@ -48,38 +49,59 @@ def preflight(
     tools = join_tools(code.toolbox.schemas, asyncio.run(_tools_of_servers(recipe)) if recipe.env.mcp_servers else [])
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
-    from stepwell.workers.checks import reward_trials
+    from stepwell.workers.checks import reward_trials, sampling
+    from stepwell.workers.checks.examples import ExampleChecks
     from stepwell.workers.checks.rows import RowChecks
     from stepwell.workers.checks.teachers import check_teachers
 
     prompter, config = _open_model(inputs, recipe, tools)
     if tools:
         prompter.check_tool_calls()
-    _check_backends(recipe, Path(inputs.model.folder), cluster_has_gpus)
+    samples = not recipe.offline or (recipe.has_rewards and "validation" in inputs.data)
+    _check_backends(recipe, Path(inputs.model.folder), cluster_has_gpus, samples)
     check_teachers(recipe, inputs)
     _check_data_plane(recipe, Path(inputs.model.folder), cluster_has_gpus)
     if not inputs.data:
         return {}
-    checks, limit = RowChecks(recipe, rewards, code, prompter), recipe.policy.max_total_sequence_length
-    longest = (lengths := checks.lengths(inputs, data))["max"]
-    # Rotary positions go on past the trained length. A table of learned ones just ends.
-    positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    if positions and min(limit, longest + recipe.policy.generation.max_new_tokens) > positions:
-        raise BadInput(
-            f"the model has only {positions} positions, too few for the longest prompt ({longest} tokens) and "
-            f"its reply. Set policy.max_total_sequence_length={positions}."
-        )
-    found = {"examples": checks.examples(inputs.data["train"], data), "prompt_lengths": lengths}
+    limit = recipe.policy.max_total_sequence_length
+    found: dict[str, Any] = {"reward_scores": [], "reward_trials": [], "warnings": []}
+    sampled = inputs  # with only the splits whose rows are prompts to sample from
+    if recipe.offline:
+        _check_positions(config, limit, f"rows of up to {limit} tokens")
+        found |= ExampleChecks(recipe, inputs, prompter).run(data)
+        sampled = inputs.model_copy(update={"data": {"validation": inputs.data["validation"]} if samples else {}})
+        if samples:
+            sampling.refuse_rows_without_a_prompt(recipe, inputs, data)
+        else:
+            found["data_warnings"] += sampling.idle_settings(recipe)
+    checks = RowChecks(recipe, rewards, code, prompter)
+    if samples:
+        longest = (lengths := checks.lengths(sampled, data))["max"]
+        needed = min(limit, longest + recipe.policy.generation.max_new_tokens)
+        _check_positions(config, needed, f"the longest prompt ({longest} tokens) and its reply")
+        found["prompt_lengths"] = lengths
+    if not recipe.offline:
+        found["examples"] = checks.examples(inputs.data["train"], data)
     if recipe.env.has_episodes:
         found["episodes"] = {"tools": [tool["function"]["name"] for tool in tools], "is_async": code.is_async}
-    if has_begun:
-        return found
-    checks.answers(inputs, data)
-    if try_rewards == "full":
-        found["train_files"] = list(dict.fromkeys(row.file for row in Dataset(data, "train") if row.file))
-    if try_rewards:
-        found |= reward_trials.try_rewards(recipe, rewards, prompter, inputs.data["train"], data, try_rewards)
-    return found
+    if not has_begun:
+        checks.answers(sampled, data)
+        if try_rewards == "full":
+            found["train_files"] = list(dict.fromkeys(row.file for row in Dataset(data, "train") if row.file))
+        if try_rewards and samples:
+            scored = inputs.data["validation" if recipe.offline else "train"]
+            found |= reward_trials.try_rewards(recipe, rewards, prompter, scored, data, try_rewards)
+    return found | {"warnings": found.get("data_warnings", []) + found["warnings"]}
+
+
+def _check_positions(config: Any, needed: int, what: str) -> None:
+    """Rotary positions go on past the trained length. A table of learned ones just ends."""
+    positions = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    if positions and needed > positions:
+        raise BadInput(
+            f"the model has only {positions} positions, too few for {what}. "
+            f"Set policy.max_total_sequence_length={positions}."
+        )
 
 
 async def _tools_of_servers(recipe: Recipe) -> list[dict[str, Any]]:
@@ -133,12 +155,12 @@ def _will_use_gpus(recipe: Recipe, cluster_has_gpus: bool | None) -> bool:
     return _names_a_cluster(recipe) or torch.cuda.is_available()
 
 
-def _check_backends(recipe: Recipe, model_dir: Path, cluster_has_gpus: bool | None) -> None:
+def _check_backends(recipe: Recipe, model_dir: Path, cluster_has_gpus: bool | None, samples: bool) -> None:
     if _needs_torch(recipe):
         from stepwell.workers.actors.extension import check_trainer
 
         check_trainer(recipe.policy, model_dir)
-    if recipe.policy.generation.backend == "vllm":
+    if samples and recipe.policy.generation.backend == "vllm":
         from stepwell.workers.rollout.vllm.check import check_vllm
 
         check_vllm(model_dir, recipe.policy, on_gpus=_will_use_gpus(recipe, cluster_has_gpus))

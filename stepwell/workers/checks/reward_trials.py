@@ -53,11 +53,14 @@ class _Attempt:
 def try_rewards(
     recipe: Recipe, rewards: dict[str, Rewards], prompter: Prompter, info: DatasetInfo, data: Path, depth: Depth
 ) -> dict[str, list[Any]]:
-    """Refuses a dataset whose tried rows are all unscorable. Returns scores, their replies, and warnings."""
+    """Refuses a dataset whose tried rows are all unscorable. Returns scores, their replies, and warnings.
+
+    `info` is of the split that the rewards score: for SFT and DPO, the validation rows.
+    """
     found: dict[str, list[Any]] = {"reward_scores": [], "reward_trials": [], "warnings": []}
-    if not recipe.env.try_rewards:
+    if not recipe.env.try_rewards or not recipe.has_rewards:
         return found
-    dataset, first = Dataset(data, "train"), 0
+    dataset, first = Dataset(data, "validation" if recipe.offline else "train"), 0
     for count in [part.rows for part in info.parts] or [info.rows]:
         # At random, since tasks may alternate or follow each other.
         others = random.Random(0).sample(range(first + 1, first + count), min(count, _MAX_ROWS) - 1)

@@ -1,6 +1,7 @@
 """Checks every row against the tokenizer and the rewards."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -15,11 +16,12 @@ from stepwell.environments.episodes import EpisodeCode
 from stepwell.environments.prompts import CHUNK_CHARS, Prompter
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.rows import Row
+from stepwell.environments.sources import Split
 from stepwell.errors import BadInput, StepwellError
 from stepwell.records.schema import Inputs
 
 NUM_EXAMPLES = 3
-_SAMPLE_ROWS = 2000
+SAMPLE_ROWS = 2000
 """About this many rows of each split are always tokenised, for the distribution of lengths."""
 _SLACK_PER_MESSAGE = 8
 
@@ -34,7 +36,7 @@ class RowChecks:
         limit, sampled, longest = self._recipe.policy.max_total_sequence_length, [], 0
         for split, info in inputs.data.items():
             too_long: list[tuple[str, int, int]] = []
-            for where, line, length, is_sampled in self._measure(Dataset(data, split), info):
+            for where, line, length, is_sampled in self._measure(used_rows(self._recipe, data, split), info):
                 if not length:
                     raise BadInput(f"{where}: the prompt gives no tokens. Has the model a tokenizer?")
                 longest = max(longest, length)
@@ -49,8 +51,7 @@ class RowChecks:
                     "shorten it."
                     + (f" {len(too_long) - 1} more are too long, starting with line {others}." if others else "")
                 )
-        cuts = quantiles(sampled * 2, n=100, method="inclusive")
-        return {"min": min(sampled), **{f"p{n}": round(cuts[n - 1]) for n in (50, 90, 99)}, "max": longest}
+        return percentiles(sampled, longest)
 
     def answers(self, inputs: Inputs, data: Path) -> None:
         """Refuses a row that a built-in reward can't grade right."""
@@ -60,7 +61,7 @@ class RowChecks:
         ):  # they may write another prompt
             return
         for split, info in inputs.data.items():
-            for row in Dataset(data, split):
+            for row in used_rows(self._recipe, data, split):
                 for grader in () if row.answer in (None, "") else graders[row.dataset]:
                     grader.check_row(row, info.source_of(row), self._system_prompts[row.dataset])
         for grader in chain(*graders.values()):
@@ -70,13 +71,13 @@ class RowChecks:
         rows = islice(Dataset(data, "train"), NUM_EXAMPLES)
         return [{"prompt": self._render(row, info), "answer": row.answer} for row in rows]
 
-    def _measure(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[str, int, int, bool]]:
+    def _measure(self, dataset: Iterable[Row], info: DatasetInfo) -> Iterator[tuple[str, int, int, bool]]:
         """Each prompt's place, line and tokens, and whether it is in the sample. Little text is held at a time."""
         limit, rows = self._recipe.policy.max_total_sequence_length, self._rows_to_tokenise(dataset, info)
         while True:
             chunk, size = [], 0
             for row, is_sampled in rows:
-                chunk.append((_where(row, info), row.line, text := self._render(row, info), is_sampled))
+                chunk.append((place_of(row, info), row.line, text := self._render(row, info), is_sampled))
                 if (size := size + len(text) + 1) > 4 * CHUNK_CHARS:
                     break
             if not chunk:
@@ -85,9 +86,9 @@ class RowChecks:
             for (where, line, _, is_sampled), length in zip(chunk, lengths, strict=True):
                 yield where, line, length, is_sampled
 
-    def _rows_to_tokenise(self, dataset: Dataset, info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
+    def _rows_to_tokenise(self, dataset: Iterable[Row], info: DatasetInfo) -> Iterator[tuple[Row, bool]]:
         """The sampled rows (True), and others that may be too long (False): no token is shorter than a byte."""
-        every, limit = info.rows // _SAMPLE_ROWS + 1, self._recipe.policy.max_total_sequence_length
+        every, limit = info.rows // SAMPLE_ROWS + 1, self._recipe.policy.max_total_sequence_length
         overheads: dict[object, int] = {}
         for index, row in enumerate(dataset):
             prompt = row.prompt
@@ -105,17 +106,31 @@ class RowChecks:
 
     def _render(self, row: Row, info: DatasetInfo, *, reset: bool = True) -> str:
         try:
-            prompt = run_inline(self._code.reset(0, row, 0, _where(row, info))) if reset else row.prompt
+            prompt = run_inline(self._code.reset(0, row, 0, place_of(row, info))) if reset else row.prompt
             return self._prompter.render(prompt, self._system_prompts[row.dataset])
         except StepwellError as error:
             raise BadInput(str(error)) from None
         except Exception as error:  # a template can raise anything
-            raise BadInput(f"{_where(row, info)}: the model's chat template refuses it: {error}") from None
+            raise BadInput(f"{place_of(row, info)}: the model's chat template refuses it: {error}") from None
+
+
+def used_rows(recipe: Recipe, data: Path, split: Split) -> Iterator[Row]:
+    """A split's rows. SFT and DPO are not refused for validation rows that `max_val_samples` leaves out."""
+    most, seen = recipe.offline.max_val_samples if recipe.offline and split == "validation" else None, Counter[str]()
+    for row in Dataset(data, split):
+        seen[row.dataset] += 1
+        if most is None or seen[row.dataset] <= most:
+            yield row
+
+
+def percentiles(sampled: list[int], longest: int) -> dict[str, int]:
+    cuts = quantiles(sampled * 2, n=100, method="inclusive")
+    return {"min": min(sampled), **{f"p{n}": round(cuts[n - 1]) for n in (50, 90, 99)}, "max": longest}
 
 
 def _roles_and_text(messages: list[dict[str, Any]]) -> tuple[tuple[str, ...], str]:
     return tuple(message["role"] for message in messages), "".join(message["content"] for message in messages)
 
 
-def _where(row: Row, info: DatasetInfo) -> str:
+def place_of(row: Row, info: DatasetInfo) -> str:
     return f"{info.source_of(row)}, line {row.line}"
