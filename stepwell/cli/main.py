@@ -12,7 +12,7 @@ from stepwell.startup import collect_garbage_less_often
 
 _SHARED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "a hub id, a model's or a run's folder, or models:/NAME@ALIAS"},
-    "recipe": {"metavar": "RECIPE", "help": "a YAML file, or a shipped recipe, such as quickstart or gsm8k"},
+    "recipe": {"metavar": "RECIPE", "help": "a YAML file, or a shipped recipe, such as quickstart, sft or dpo"},
     "dir": {"metavar": "DIR", "help": "the run's folder"},
     "overrides": {"metavar": "key=value", "nargs": "*", "default": [], "help": "settings to change"},
     "--step": {"type": int, "required": True, "metavar": "N", "help": "the step's number"},
@@ -24,7 +24,7 @@ _SHARED_ARGUMENTS: dict[str, dict[str, Any]] = {
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="stepwell",
-        description="Train language models with GRPO.",
+        description="Train language models with GRPO, SFT, DPO and on-policy distillation.",
         epilog="To begin: stepwell train quickstart",
     )
     parser.add_argument("--version", action="store_true", help="print the version")
@@ -49,8 +49,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     command("status", "reports:status", "show a run's state and workers", "dir", "--json")
     command("metrics", "reports:metrics", "show a run's metrics, step by step", "dir", "--json")
-    sub = command("rollouts", "reports:rollouts", "show the replies or episodes of one step", "dir", "--step", "--json")
-    sub.add_argument("--episode", type=int, metavar="N", help="show this episode's whole transcript")
+    sub = command("rollouts", "reports:rollouts", "show one step's replies or examples", "dir", "--step", "--json")
+    sub.add_argument("--episode", type=int, metavar="N", help="show this episode, example or pair in full")
     sub = command("up", "up:up", "start the Prefect and MLflow UIs, and a runner")
     sub.add_argument("recipes", metavar="RECIPE", nargs="*", default=[], help="recipes to deploy (default: quickstart)")
     sub.add_argument("--host", default="127.0.0.1", help="any other than loopback needs STEPWELL_AUTH=user:password")
@@ -65,9 +65,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     sub.add_argument("-o", "--output", metavar="FOLDER", help="default: DIR/exports/step-N")
     sub.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, not the merged model")
     sub.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: the run's checkpointing.export_dtype")
-    sub = command("init", "init:init", "write a starter recipe, reward file and data")
+    sub = command("init", "init:init", "write a starter project that trains as it is")
+    sub.add_argument(
+        "--algorithm", choices=("grpo", "sft", "dpo", "distillation"), default="grpo", help="default: grpo"
+    )
     sub.add_argument("folder", metavar="FOLDER", nargs="?", default=".", help="default: the current folder")
-    sub = command("convert", "convert:convert", "translate a NeMo RL GRPO recipe")
+    sub = command("convert", "convert:convert", "translate a NeMo RL recipe for GRPO, SFT, DPO or distillation")
     sub.add_argument("source", metavar="NEMO_RL_RECIPE", help="a YAML file, beside those that it builds on")
     sub.add_argument("-o", "--output", metavar="FILE", required=True, help="the recipe to write")
     return parser, subparsers.choices

@@ -13,9 +13,19 @@ from rich.text import Text
 
 from stepwell.cli.capture import Capture
 from stepwell.cli.text import duration, printable
+from stepwell.configs.loss import LossConfig
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
 from stepwell.tasks.callbacks import Callback
+
+_OF_GRPO = {"reward": "train/reward", "teacher KL": "train/teacher_kl"}
+_OF_OFFLINE = {"loss": "train/loss", "preference accuracy": "train/accuracy"}
+_OF_VALIDATION = {
+    "accuracy": "validation/accuracy",
+    "validation loss": "validation/loss",
+    "preference accuracy": "validation/preference_accuracy",
+    "teacher KL": "validation/teacher_kl",
+}
 
 
 class TerminalView(Callback):
@@ -69,8 +79,10 @@ class TerminalView(Callback):
         self._bar.update(self._task, total=num_steps, completed=done, progress=f"step {done}/{num_steps}")
 
     def on_commit(self, commit: Commit) -> None:
-        metrics, reward = commit.metrics, commit.metrics.get("train/reward")
-        line = f"step {commit.step}/{self._num_steps}  reward {'none' if reward is None else f'{reward:.2f}'}"
+        metrics = commit.metrics
+        line = "  ".join(
+            [f"step {commit.step}/{self._num_steps}", *(" ".join(each) for each in of_step(commit).items())]
+        )
         if (total := metrics.get("timing/train/total_step_time")) is not None:
             rare = sum(metrics.get(f"timing/train/{name}", 0) for name in ("validate", "reconcile", "checkpoint"))
             self._step_times.append(total - rare)
@@ -81,7 +93,9 @@ class TerminalView(Callback):
 
     def on_validation(self, validation: Validation) -> None:
         self._bar.update(self._task, description="")
-        self._print(f"Accuracy at step {validation.step}: {accuracy(validation)}")
+        (label, value), *others = of_validation(validation).items()
+        first = f"{label[0].upper()}{label[1:]} at step {validation.step}: {value}"
+        self._print(", ".join([first, *map(" ".join, others)]))
 
     def _print(self, text: str, style: str = "", *, is_transient: bool = False, stream: TextIO | None = None) -> None:
         line = printable(text)
@@ -94,6 +108,20 @@ class TerminalView(Callback):
                 self._console.print(Text(line, style))
 
 
-def accuracy(validation: Validation) -> str:
-    value = validation.metrics.get("validation/accuracy")
-    return "unknown" if value is None else f"{value:.1%}" if 0 <= value <= 1 else f"{value:.4g}"
+def of_step(commit: Commit) -> dict[str, str]:
+    """The figures that tell how training goes, by label. GRPO's loss is not among them: it stays near 0."""
+    names = _OF_GRPO if isinstance(commit.settings.loss, LossConfig) else _OF_OFFLINE
+    return _figures(commit.metrics, names) or {next(iter(names)): "none"}
+
+
+def of_validation(validation: Validation) -> dict[str, str]:
+    return _figures(validation.metrics, _OF_VALIDATION) or {"accuracy": "unknown"}
+
+
+def _figures(metrics: dict[str, float], names: dict[str, str]) -> dict[str, str]:
+    def shown(label: str, value: float) -> str:
+        if label.endswith("accuracy"):
+            return f"{value:.1%}" if 0 <= value <= 1 else f"{value:.4g}"
+        return f"{value:.2f}" if label == "reward" else f"{value:.4f}"
+
+    return {label: shown(label, metrics[name]) for label, name in names.items() if name in metrics}

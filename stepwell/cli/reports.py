@@ -3,7 +3,9 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 
+from stepwell.cli.examples import examples
 from stepwell.cli.rollouts import overview, transcript
 from stepwell.cli.text import printable, table
 from stepwell.errors import BadInput
@@ -40,8 +42,8 @@ def metrics(args: Namespace) -> None:
         for line in lines:
             print(json.dumps(line))
     else:
-        rows = [[line["step"], *map(line.get, views.HEADLINE_METRICS.values())] for line in lines]
-        print(table(["step", *views.HEADLINE_METRICS], rows))
+        columns = views.headlines(found := list(lines))
+        print(table(["step", *columns], [[line["step"], *map(line.get, columns.values())] for line in found]))
     _warn_of_damage(journal)
 
 
@@ -55,7 +57,13 @@ def rollouts(args: Namespace) -> None:
     if wanted is not None and not (found := [episode for episode in found if episode.number == wanted]):
         listing = f"stepwell rollouts {journal.quoted} --step {args.step}"
         raise BadInput(f"--episode: step {args.step} has no episode {wanted}. `{listing}` lists those that it has.")
-    text = overview(found) if wanted is None else map(json.dumps, found[0].rows) if args.json else transcript(found[0])
+    text: Iterator[str]
+    if args.json:
+        text = map(json.dumps, found[0].rows)
+    elif views.algorithm_of(journal) != "grpo":
+        text = examples(found, journal.starting_model, is_whole=wanted is not None)
+    else:
+        text = overview(found) if wanted is None else transcript(found[0])
     sys.stdout.writelines(f"{line}\n" for line in text)
     if any(episode.ending and not episode.trace for episode in found):
         folder = episodes_folder(journal.folder, "train", args.step)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
-from stepwell.cli.text import one_line, printable, table
+from stepwell.cli.text import block, one_line, table
 from stepwell.records.episode_traces import Span
 from stepwell.records.messages import as_messages, as_text, text_of
 from stepwell.records.rollouts import Episode
 
 _REPLY_COLUMNS = ["reward", "advantage", "finish_reason", "completion"]
+_TEACHER_COLUMN = "teacher logprob"
 _EPISODE_COLUMNS = ["episode", "reward", "advantage", "rows", "turns", "tool calls", "seconds", "ending", "last words"]
 
 
@@ -26,8 +28,17 @@ def overview(episodes: list[Episode]) -> Iterator[str]:
         if members[0].ending:
             yield table(_EPISODE_COLUMNS, [[*_summary(episode), _last_words(episode)] for episode in members])
         else:
-            yield table(_REPLY_COLUMNS, [[row[name] for name in _REPLY_COLUMNS] for row in rows])
+            yield _replies(rows)
         yield ""
+
+
+def _replies(rows: list[dict[str, Any]]) -> str:
+    """Under distillation, with the teacher's mean logprob, and without the columns that only rewards would fill."""
+    columns = _REPLY_COLUMNS
+    if "teacher_logprobs" in rows[0]:
+        rows = [row | {_TEACHER_COLUMN: fmean(row["teacher_logprobs"] or [0.0])} for row in rows]
+        columns = [_TEACHER_COLUMN, *(columns if any(row["reward"] is not None for row in rows) else columns[2:])]
+    return table(columns, [[row[name] for name in columns] for row in rows])
 
 
 def transcript(episode: Episode) -> Iterator[str]:
@@ -36,7 +47,7 @@ def transcript(episode: Episode) -> Iterator[str]:
     if not episode.trace:
         for number, row in enumerate(episode.rows, 1):
             yield f"\nRow {number} of {len(episode.rows)}"
-            yield _block("prompt", row["prompt"])
+            yield block("prompt", row["prompt"])
             yield from _messages(row.get("turns") or [row["completion"]], "assistant")
         return
     for span in sorted(episode.trace.spans, key=lambda span: span.start_s):
@@ -46,10 +57,10 @@ def transcript(episode: Episode) -> Iterator[str]:
             yield from _messages(span.output, "assistant")
         else:
             labels = ("arguments", "result") if span.kind == "tool" else ("reply", "response")
-            yield from map(_block, labels, map(as_text, (span.input, span.output)))
+            yield from map(block, labels, map(as_text, (span.input, span.output)))
     yield f"\n{episode.trace.seconds:.2f} s: ended with {episode.trace.ending}"
     if episode.trace.detail:
-        yield _block("detail", episode.trace.detail)
+        yield block("detail", episode.trace.detail)
 
 
 def _opening(group: list[Episode]) -> str:
@@ -88,9 +99,4 @@ def _heading(span: Span) -> str:
 
 
 def _messages(value: Any, role: str) -> Iterator[str]:
-    return (_block(str(message["role"]), text_of(message)) for message in as_messages(value, role))
-
-
-def _block(label: str, text: str) -> str:
-    """Every line is indented, so no text can pass for a label or a heading."""
-    return "\n".join([f"  [{one_line(label, 40)}]", *(f"    {line}" for line in printable(text).splitlines())])
+    return (block(str(message["role"]), text_of(message)) for message in as_messages(value, role))

@@ -29,7 +29,11 @@ def sweep(args: Namespace) -> None:
         raise BadInput(f"{folder} holds a single run. Choose another --run-dir for a sweep.")
     with watching(resume_hint=lambda _: "The same command goes on with the sweep.") as view:
         view.stage("Checking the inputs")
-        for recipe in {repr((r.policy.model_name, r.data, r.env)): r for r in recipes.values()}.values():
+        by_inputs = {
+            repr((r.policy.model_name, r.data, r.env, r.distillation and r.distillation.teacher)): r
+            for r in recipes.values()
+        }
+        for recipe in by_inputs.values():
             with stage_inputs(recipe, Callback()):
                 pass
         with ahead_of_queue(), prefect_api() as api:
@@ -40,7 +44,7 @@ def sweep(args: Namespace) -> None:
 
             def train_all() -> None:
                 standings = flows.sweep_in_flow(trials, folder, view)
-                view.note(f"\n{table(flows.HEADER, flows.table_rows(standings))}\n\nThe runs are in {folder}")
+                view.note(f"\n{table(*flows.ranking_table(standings))}\n\nThe runs are in {folder}")
                 flows.raise_if_any_failed(standings)
 
             parameters = {"trials": [trial.model_dump(mode="json") for trial in trials], "sweep_dir": str(folder)}

@@ -15,6 +15,11 @@ def one_line(text: str, width: int = 200) -> str:
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
+def block(label: str, text: str) -> str:
+    """Every line is indented, so no text can pass for a label or a heading."""
+    return "\n".join([f"  [{one_line(label, 40)}]", *(f"    {line}" for line in printable(text).splitlines())])
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {rest:02d}s"

@@ -17,7 +17,8 @@ def resume(args: Namespace) -> None:
     from stepwell.records.identity import last_start, recipe_of
 
     journal = open_stored_run(args.dir)
-    run_and_watch(override_recipe(recipe_of(last_start(journal)), args.overrides), journal.folder, resuming=True)
+    recipe = override_recipe(recipe_of(last_start(journal)), args.overrides, run=journal.quoted)
+    run_and_watch(recipe, journal.folder, resuming=True)
 
 
 def fork(args: Namespace) -> None:
@@ -26,6 +27,6 @@ def fork(args: Namespace) -> None:
     from stepwell.records.identity import last_start, recipe_of
 
     point = ForkPoint(open_stored_run(args.dir), args.step)
-    recipe = override_recipe(recipe_of(last_start(point.journal)), args.overrides)
+    recipe = override_recipe(recipe_of(last_start(point.journal)), args.overrides, run=point.journal.quoted)
     point.check_retained()
     run_and_watch(recipe, args.run_dir, point)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.cli.capture import capture_output
-from stepwell.cli.progress import TerminalView, accuracy
+from stepwell.cli.progress import TerminalView, of_step, of_validation
 from stepwell.cli.signals import graceful_shutdown
 from stepwell.cli.text import duration, one_line
 from stepwell.configs.recipe import Recipe
@@ -16,9 +16,11 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.claim import open_for_reading
 from stepwell.flows.launch import launch
 from stepwell.records.fork import ForkPoint
+from stepwell.records.identity import last_start
 from stepwell.records.journal import Journal
 from stepwell.records.no_signal import NoSignal
 from stepwell.records.retention import BeyondRepair
+from stepwell.records.views import algorithm_of
 
 
 def run_and_watch(
@@ -94,11 +96,19 @@ def _summary(journal: Journal, seconds: float) -> str:
     before, after = journal.before_and_after() or (None, journal.validations.get(step))
     lines = {}
     if after:
-        lines["Accuracy"] = f"{accuracy(before)} before, {accuracy(after)} after" if before else accuracy(after)
+        earlier = of_validation(before) if before else {}
+        for label, value in of_validation(after).items():
+            lines[label] = f"{earlier[label]} before, {value} after" if label in earlier else value
     elif step:
-        first, last = (journal.metrics_of(n).get("train/reward", float("nan")) for n in (1, step))
-        lines["Reward"] = f"{first:.2f} in step 1, {last:.2f} in step {step} (for accuracy, set data.validation)"
-    if before and after and (pairs := list(zip(before.shown, after.shown, strict=False))):
+        first = of_step(commit) if (commit := journal.commits.intact(1)) else {}
+        last = of_step(journal.commits[step])
+        for label, value in last.items():
+            lines[label] = f"{first.get(label, 'none')} in step 1, {value} in step {step}"
+        if "validation" not in last_start(journal).inputs.data:
+            lines[label] += f" (for {'accuracy' if 'reward' in last else 'held-out figures'}, set data.validation)"
+    # Without rewards, SFT and DPO sample nothing, and a validation shows its rows' own replies.
+    has_replies = "accuracy" in lines or algorithm_of(journal) == "grpo"
+    if has_replies and before and after and (pairs := list(zip(before.shown, after.shown, strict=False))):
         was, now = max(pairs, key=lambda pair: (pair[1].reward or 0) - (pair[0].reward or 0))
         lines |= {
             "Prompt": one_line(was.prompt),
@@ -108,5 +118,6 @@ def _summary(journal: Journal, seconds: float) -> str:
     lines["Model"] = str(journal.model)
     if journal.adapter.is_dir():
         lines["Adapter"] = str(journal.adapter)
-    report = "\n".join(f"  {label:<10}{text}" for label, text in lines.items())
+    width = max(8, *map(len, lines)) + 2
+    report = "\n".join(f"  {label[0].upper() + label[1:]:<{width}}{text}" for label, text in lines.items())
     return f"\nDone: {step} steps. This command took {duration(seconds)}.\n{report}"

@@ -8,9 +8,6 @@ from typing import Any
 from stepwell.configs import schema
 from stepwell.configs.yaml_values import Key
 
-STORED = "the run"
-"""The label of a stored run's recipe."""
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -23,6 +20,8 @@ class Layer:
     """False for a whole recipe, such as a stored one or the run form's, which spells out every default."""
     nulls: frozenset[str] = frozenset()
     """The sections that it sets to null."""
+    run: str | None = None
+    """For a stored recipe, its run's folder, quoted for a shell."""
 
 
 def merge(base: Any, new: Any) -> Any:
@@ -66,6 +65,14 @@ def choose_algorithm(settings: dict[str, Any], layers: Sequence[Layer]) -> str |
     return None
 
 
+def keeps_its_algorithm(run: str, old: str, new: str) -> str:
+    """The error for a resumed run or a fork with another algorithm. `run` is the folder, quoted for a shell."""
+    return (
+        f"{run} trains with {old}, and neither `resume` nor `fork` can change that. To go on from its model with "
+        f"{new}, start a new run from a recipe for {new}:\n  stepwell train RECIPE policy.model_name={run}"
+    )
+
+
 def _conflict(first: str, earlier: Layer, second: str, later: Layer) -> str:
     old, new = schema.ALGORITHM_OF[first], schema.ALGORITHM_OF[second]
     problem = f"{later.label}: `{second}` can't stand beside `{first}`"
@@ -75,7 +82,7 @@ def _conflict(first: str, earlier: Layer, second: str, later: Layer) -> str:
     twins = (".".join((old, *key[1:])) for key in sorted(later.keys) if key[0] == second and key[1:])
     twin = next(filter(dict(schema.fields()).__contains__, twins), None)
     hint = f" Did you mean {twin}?" if twin else ""
-    if earlier.label == STORED:
-        return f"{problem}: this run's algorithm is {old}, and a run keeps its algorithm.{hint}"
+    if earlier.run:
+        return f"{problem}.{hint} {keeps_its_algorithm(earlier.run, old, new)}"
     switch = f"To train with {new} instead, add `{old}: null` to the recipe, or pass {old}=null."
     return f"{problem}, which {earlier.label} has. {rule}{hint} {switch}"

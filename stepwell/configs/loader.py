@@ -16,7 +16,7 @@ from stepwell.configs.automatic import WEIGHT_SYNC
 from stepwell.configs.base import error_text
 from stepwell.configs.grpo import lag_above_bound
 from stepwell.configs.interpolations import resolve
-from stepwell.configs.layers import STORED, Layer, algorithm_in, choose_algorithm, merge, nulls_in
+from stepwell.configs.layers import Layer, algorithm_in, choose_algorithm, merge, nulls_in
 from stepwell.configs.paths import resolve_paths, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
@@ -51,10 +51,9 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     return _build_recipe(settings, layers, overrides, _label(file))
 
 
-def override_recipe(recipe: Recipe, overrides: Sequence[str], *, is_stored: bool = False) -> Recipe:
-    """A copy of `recipe` with `key=value` overrides applied. Errors about a stored one speak of its run."""
-    label = STORED if is_stored else "the recipe"
-    given = Layer(label, Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))), False)
+def override_recipe(recipe: Recipe, overrides: Sequence[str], *, run: str | None = None) -> Recipe:
+    """A copy of `recipe` with `key=value` overrides applied. For a stored one, `run` is the quoted folder."""
+    given = Layer("the recipe", Path.cwd(), frozenset(_leaves(recipe.model_dump(exclude_unset=True))), False, run=run)
     return _build_recipe(_escape(recipe.model_dump(mode="json")), [given], overrides, given.label)
 
 

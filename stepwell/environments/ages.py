@@ -19,6 +19,16 @@ def rows(split: Literal["train", "validation"]) -> list[dict[str, str]]:
     return [_row(rng, _NAMES[split].split()) for _ in range(_ROWS[split])]
 
 
+def pairs(split: Literal["train", "validation"]) -> list[dict[str, str]]:
+    """The same questions for DPO. The rejected reply gives the age of another person in the sentence."""
+    rng, found = random.Random(f"{split} pairs"), []
+    for row in rows(split):
+        name = row["prompt"].removesuffix("?").rpartition(" ")[2]
+        other = rng.choice([age for age in _NUMBER.findall(row["prompt"]) if age != row["answer"]])
+        found.append(row | {"chosen": f"{name} is {row['answer']}.", "rejected": f"{name} is {other}."})
+    return found
+
+
 def exact(completion: str, answer: str, finish_reason: str) -> float:
     """1 if the reply ends by itself and holds exactly one number, the right one."""
     return float(finish_reason == "stop" and _NUMBER.findall(completion) == [answer])

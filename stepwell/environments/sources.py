@@ -15,7 +15,7 @@ from stepwell.errors import BadInput
 
 Split = Literal["train", "validation"]
 
-TASKS = {"ages": ages.rows}
+TASKS = {"ages": ages.rows, "ages-pairs": ages.pairs}
 
 
 def read_source(source: str, split: Split, key: str, names: frozenset[str]) -> Iterator[tuple[str, Records]]:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from stepwell.configs.automatic import WEIGHT_SYNC, with_defaults
+from stepwell.configs.layers import keeps_its_algorithm
 from stepwell.configs.paths import split_selection, user_path
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
@@ -116,6 +117,8 @@ def claim_folder(
         if earlier:
             command = f"fork {earlier.quoted} --step {fork.step}" if fork else f"resume {earlier.quoted}"
             stored = recipe_of(last_start(earlier))
+            if (old := stored.algorithm.section) != (new := recipe.algorithm.section):
+                raise BadInput(keeps_its_algorithm(earlier.quoted, old, new))
             refuse_moved_files(recipe, stored, earlier, f"stepwell {command}")
             use_stored_data = stored.public()["data"] == recipe.public()["data"] and (resuming or _is_data_gone(recipe))
             if use_stored_data and not resuming:

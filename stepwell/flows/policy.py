@@ -60,6 +60,7 @@ class Policy:
 
     def update(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Trains on the samples as a step would, and returns the metrics."""
+        _check_for_update(self.recipe, samples)
         metrics: dict[str, float] = self.call("update_on_samples", _checked(samples))[0]
         return metrics
 
@@ -91,6 +92,29 @@ class Policy:
             yield
         except WorkerLost as error:
             raise RunFailed(f"{error}. The workers' logs are in {self._folder / 'logs'}. Build a new Policy.") from None
+
+
+def _check_for_update(recipe: Recipe, samples: Sequence[Sample]) -> None:
+    """A script gives what a run's data, reference model and teacher would."""
+    if recipe.offline and any(each.is_generated is not None and not any(each.is_generated) for each in samples):
+        raise BadInput(f"under `{recipe.kind}`, each sample's `is_generated` must mark a token to train on.")
+    if recipe.dpo:
+        replies = sorted((each.group, each.chosen is None, bool(each.chosen)) for each in samples)
+        if replies != [(group, False, c) for group in sorted({each.group for each in samples}) for c in (False, True)]:
+            raise BadInput("under `dpo`, each group is a pair: one sample with chosen=True and one with chosen=False.")
+        if recipe.policy.train_global_batch_size:
+            raise BadInput("under `dpo`, a Policy makes one optimizer call: remove policy.train_global_batch_size.")
+    needed = {"dpo": "reference_logprobs", "distillation": "teacher_logprobs"}.get(recipe.kind)
+    trained = [each for each in samples if recipe.dpo or each.advantage is not None]
+    if needed and not (trained and all(_has_one_per_token(each, needed) for each in trained)):
+        how = (
+            "`logprobs` gives them before the first update" if recipe.dpo else "and an `advantage`, 0.0 without rewards"
+        )
+        raise BadInput(f"under `{recipe.kind}`, give each sample `{needed}`, one for each reply token ({how}).")
+
+
+def _has_one_per_token(sample: Sample, name: str) -> bool:
+    return (values := getattr(sample, name)) is not None and len(values) == len(sample.reply_ids)
 
 
 def _checked(samples: Sequence[Sample]) -> list[Sample]:

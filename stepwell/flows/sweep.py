@@ -23,11 +23,22 @@ from stepwell.flows.train import queued_if_deployed, train_in_flow
 from stepwell.records import markdown
 from stepwell.records.journal import Journal
 from stepwell.records.tracking.runs import log_ranking
-from stepwell.records.views import RunResult
+from stepwell.records.views import HEADLINE_METRICS, RunResult
 from stepwell.tasks.callbacks import Callback
 
 _LAST_STEPS = 5
 _OUT_OF_TIME = "the time limit was reached"
+# Preference accuracy comes before DPO's loss, which can't be compared across values of beta.
+_OTHER_FIGURES = {
+    "validation preference accuracy": 1,
+    "validation loss": -1,
+    "validation teacher KL": -1,
+    "preference accuracy": 1,
+    "loss": -1,
+    "teacher KL": -1,
+}
+_SIGNS = {"accuracy": 1, "reward": 1} | _OTHER_FIGURES
+"""The headline metrics that rank runs, the weightiest first, with -1 where lower is better."""
 
 
 class Trial(BaseModel, frozen=True):
@@ -42,17 +53,26 @@ class Standing(BaseModel, frozen=True):
     accuracy: float | None = None
     reward: float | None = None
     """The mean training reward of the last steps."""
+    figures: dict[str, float] = {}
+    """Those of `_OTHER_FIGURES` that the run gave: the final validation's, and the means of the last steps."""
     problem: str | None = None
 
+    def figure(self, label: str) -> float | None:
+        return {"accuracy": self.accuracy, "reward": self.reward, **self.figures}.get(label)
 
-HEADER = ("rank", "settings", "accuracy", "reward", "run")
 
-
-def table_rows(standings: list[Standing]) -> list[list[object]]:
-    return [
-        ["unfinished" if each.problem else rank, each.settings, each.accuracy, each.reward, each.run_dir.name]
+def ranking_table(standings: list[Standing]) -> tuple[list[str], list[list[object]]]:
+    """The header and the rows. Its figures are in the order in which they decide the rank."""
+    labels = [label for label in _SIGNS if any(each.figure(label) is not None for each in standings)]
+    rows: list[list[object]] = [
+        ["unfinished" if each.problem else rank, each.settings, *map(each.figure, labels), each.run_dir.name]
         for rank, each in enumerate(standings, 1)
     ]
+    return ["rank", "settings", *labels, "run"], rows
+
+
+def _merit(standing: Standing) -> list[tuple[bool, float]]:
+    return [((value := standing.figure(label)) is not None, sign * (value or 0)) for label, sign in _SIGNS.items()]
 
 
 @flow(persist_result=False)
@@ -82,7 +102,7 @@ def raise_if_any_failed(standings: list[Standing]) -> None:
 
 
 def sweep_in_flow(trials: list[Trial], folder: Path, callback: Callback) -> list[Standing]:
-    """Returns the runs, best first: by final accuracy, then by reward. A failed run does not stop the rest."""
+    """Returns the runs, best first: in the order of `_SIGNS`. A failed run does not stop the rest."""
     group = trials[0].config.logger.mlflow.group or f"{folder.name}-{_short_hash(str(folder))}"
     began, standings = time.monotonic(), list[Standing]()
     for number, trial in enumerate(trials, 1):
@@ -91,8 +111,8 @@ def sweep_in_flow(trials: list[Trial], folder: Path, callback: Callback) -> list
             continue
         callback.note(f"Run {number} of {len(trials)}: {trial.settings}")
         standings.append(_train(trial, _run_dir(trial, folder), group, callback, began))
-    standings.sort(key=lambda each: [(v is not None, v or 0) for v in (each.accuracy, each.reward)], reverse=True)
-    ranking = markdown.table(HEADER, table_rows(standings))
+    standings.sort(key=_merit, reverse=True)
+    ranking = markdown.table(*ranking_table(standings))
     with suppress(*UNREACHABLE), short_timeouts():
         create_markdown_artifact(ranking, "ranking")
     try:
@@ -127,12 +147,14 @@ def _train(trial: Trial, run_dir: Path, group: str, callback: Callback, began: f
     except StepwellError as error:
         callback.warn(f"{trial.settings}: {error}")
         return Standing(settings=trial.settings, run_dir=run_dir, problem=str(error).partition("\n")[0])
-    last = (Journal(run_dir).metrics_of(step) for step in range(1, result.step + 1)[-_LAST_STEPS:])
-    rewards = [metrics["train/reward"] for metrics in last if "train/reward" in metrics]
-    accuracy = result.metrics.get("validation/accuracy")
-    return Standing(
-        settings=trial.settings, run_dir=run_dir, accuracy=accuracy, reward=fmean(rewards) if rewards else None
-    )
+    last = [Journal(run_dir).metrics_of(step) for step in range(1, result.step + 1)[-_LAST_STEPS:]]
+    figures = {}
+    for label in _SIGNS.keys() - (set() if recipe.offline else {"loss"}):  # GRPO's loss says nothing of progress
+        name = HEADLINE_METRICS[label]
+        if values := [each[name] for each in (last if name.startswith("train/") else [result.metrics]) if name in each]:
+            figures[label] = fmean(values)
+    accuracy, reward = figures.pop("accuracy", None), figures.pop("reward", None)
+    return Standing(settings=trial.settings, run_dir=run_dir, accuracy=accuracy, reward=reward, figures=figures)
 
 
 def _short_hash(text: str) -> str:

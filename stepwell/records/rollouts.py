@@ -13,7 +13,7 @@ from stepwell.records.journal import Journal
 
 @dataclass
 class Episode:
-    """A single reply is an episode with one row, no trace and no ending."""
+    """A single reply is an episode with one row, no trace and no ending. An SFT or DPO example has none either."""
 
     number: int
     group: int
@@ -64,14 +64,17 @@ def _rows(batch: Batch, traces: dict[int, EpisodeTrace]) -> Iterator[dict[str, A
         columns, tags = sample_of(batch.groups[group], row), {name: each[index] for name, each in batch.tags.items()}
         sample = {
             "group": tags.get("group", group),
-            "episode": tags.get("episode", index),
+            "episode": tags.get("episode", tags.get("example", index)),
             **{name: columns[name] for name in ("prompt", "completion")},
             **{name: columns[name].tolist() for name in ("prompt_ids", "completion_ids")},
             **{name: tags.get(name) for name in ("reward", "advantage", "finish_reason")},  # not every algorithm's
             "answer": columns["row"]["answer"],
         }
-        if "turns" in columns:
-            sample |= {"turns": columns["turns"], "is_generated": columns["is_generated"].tolist()}
+        mask = columns.get("is_generated")
+        sample["is_generated"] = [True] * len(sample["completion_ids"]) if mask is None else mask.tolist()
+        sample |= {name: columns[name] for name in ("turns", "chosen") if name in columns}
+        if "teacher_logprobs" in columns:
+            sample["teacher_logprobs"] = columns["teacher_logprobs"].tolist()
         if "ending" in tags:
             sample |= {"ending": tags["ending"], **details.get(sample["episode"], _NO_DETAILS)}
         yield sample

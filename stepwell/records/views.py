@@ -1,12 +1,13 @@
 """What `status`, `metrics` and `rollouts` report. All of it is read from the run folder, live or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from stepwell.configs.layers import algorithm_in
 from stepwell.records import files, lock
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
@@ -15,12 +16,19 @@ from stepwell.records.schema import Record
 
 HEADLINE_METRICS = {
     "reward": "train/reward",
+    "teacher KL": "train/teacher_kl",
     "loss": "train/loss",
+    "preference accuracy": "train/accuracy",
+    "margin": "train/margin",
     "grad norm": "train/grad_norm",
     "entropy": "train/approx_entropy",
     "reply tokens": "train/mean_gen_tokens_per_sample",
+    "trained tokens": "train/trained_tokens",
     "seconds": "timing/train/total_step_time",
     "accuracy": "validation/accuracy",
+    "validation loss": "validation/loss",
+    "validation preference accuracy": "validation/preference_accuracy",
+    "validation teacher KL": "validation/teacher_kl",
 }
 """The metrics that tables and log lines show, by label. A run may lack any of them."""
 _ROSTER = "workers.json"
@@ -62,6 +70,18 @@ def result(journal: Journal) -> RunResult:
         model_dir=journal.model if end and end.state == "completed" else None,
         metrics=journal.metrics_of(step),
     )
+
+
+def headlines(lines: Sequence[Mapping[str, Any]], labels: Iterable[str] = HEADLINE_METRICS) -> dict[str, str]:
+    """Those of the headline metrics that any of `lines` has."""
+    named = {label: HEADLINE_METRICS[label] for label in labels}
+    return {label: name for label, name in named.items() if any(name in line for line in lines)}
+
+
+def algorithm_of(journal: Journal) -> str:
+    """The section of the run's algorithm. A run whose starts are all damaged passes for GRPO's."""
+    start = journal.starts.last_intact()
+    return algorithm_in(start.recipe if start else {})
 
 
 def write_roster(journal: Journal, workers: list[WorkerInfo]) -> None:

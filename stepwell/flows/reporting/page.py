@@ -1,5 +1,7 @@
 """A run's page in Prefect: a log line per step, progress, a summary and a link to MLflow."""
 
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any, Self
 from uuid import UUID
 
@@ -12,13 +14,18 @@ from stepwell.flows.links import mlflow_ui
 from stepwell.flows.prefect_client import short_timeouts
 from stepwell.flows.reporting.poller import BackgroundPoller
 from stepwell.records import markdown
+from stepwell.records.identity import last_start, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, Validation
-from stepwell.records.views import HEADLINE_METRICS
+from stepwell.records.views import HEADLINE_METRICS, algorithm_of, headlines
 from stepwell.tasks.callbacks import Callback
 
-_IN_LOG = {label: HEADLINE_METRICS[label] for label in ("reward", "loss", "grad norm", "reply tokens", "seconds")}
-_IN_SUMMARY = {label: HEADLINE_METRICS[label] for label in ("reward", "accuracy", "reply tokens")}
+_IN_LOG = [label for label, name in HEADLINE_METRICS.items() if label != "entropy" and "validation/" not in name]
+_IN_SUMMARY = {
+    "grpo": ("reward", "accuracy", "teacher KL", "validation teacher KL", "reply tokens"),
+    "sft": ("loss", "validation loss", "accuracy", "trained tokens"),
+    "dpo": ("loss", "validation loss", "preference accuracy", "validation preference accuracy", "margin", "accuracy"),
+}
 
 
 class PageLog(Callback):
@@ -39,7 +46,8 @@ class PageLog(Callback):
         self.note(f"Run folder: {journal.folder} ({journal.commits.last_number()} of {num_steps} steps done)")
 
     def on_commit(self, commit: Commit) -> None:
-        figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in _IN_LOG.items() if name in commit.metrics)
+        shown = headlines([commit.metrics], _IN_LOG)
+        figures = (f"{label} {commit.metrics[name]:.3g}" for label, name in shown.items())
         self.note(f"step {commit.step}/{self._num_steps}: {', '.join(figures)}")
 
     def on_validation(self, validation: Validation) -> None:
@@ -93,13 +101,25 @@ class PageArtifacts:
 def summary(journal: Journal) -> str:
     step, validated = journal.commits.last_number(), journal.validations.numbers()
     steps = sorted({*validated[:1], *validated[-8:], 1, step})
-    rows = [[n, *map(journal.metrics_of(n).get, _IN_SUMMARY.values())] for n in steps]
-    parts = [f"## After {step} steps", markdown.table(["step", *_IN_SUMMARY], rows)]
+    algorithm, lines = algorithm_of(journal), [journal.metrics_of(n) for n in steps]
+    columns = headlines(lines, _IN_SUMMARY[algorithm])
+    rows = [[n, *map(line.get, columns.values())] for n, line in zip(steps, lines, strict=True)]
+    parts = [f"## After {step} steps", markdown.table(["step", *columns], rows)]
     if recoveries := list(journal.recoveries)[-10:]:
         causes = [[each.step, each.cause, each.seconds] for each in recoveries]
         parts += ["## Recoveries", markdown.table(["step", "cause", "seconds"], causes)]
-    parts.append(f"## Replies in step {step}")
-    for sample in journal.seals[step].shown:
+    parts.append(f"## {'Replies' if algorithm == 'grpo' else 'Examples'} in step {step}")
+    return "\n\n".join([*parts, *map(markdown.fenced, _samples(journal, step))])
+
+
+def _samples(journal: Journal, step: int) -> Iterator[str]:
+    recipe, shown = recipe_of(last_start(journal)), journal.seals[step].shown
+    if recipe.dpo:  # a seal shows every pair's chosen reply before any rejected one
+        for chosen, rejected in zip_longest(shown[: recipe.dpo.batch_size], shown[recipe.dpo.batch_size :]):
+            pair = f"Prompt:   {chosen.prompt}\nChosen:   {chosen.completion}"
+            yield f"{pair}\nRejected: {rejected.completion}" if rejected else pair
+        return
+    for sample in shown:
         reward = "none" if sample.reward is None else f"{sample.reward:.3g}"
-        parts.append(markdown.fenced(f"Prompt: {sample.prompt}\nReply:  {sample.completion}\nReward: {reward}"))
-    return "\n\n".join(parts)
+        text = f"Prompt: {sample.prompt}\nReply:  {sample.completion}"
+        yield f"{text}\nReward: {reward}" if recipe.has_rewards and not recipe.sft else text
