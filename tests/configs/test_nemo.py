@@ -133,7 +133,7 @@ data:
 @pytest.mark.parametrize(
     ("text", "output", "message"),
     [
-        ("sft: {seed: 1}\npolicy: {model_name: m}", "new.yaml", "not a NeMo RL GRPO recipe"),
+        ("rm: {seed: 1}\npolicy: {model_name: m}", "new.yaml", "not a NeMo RL GRPO recipe"),
         ("defaults: r.yaml", "new.yaml", "circle"),
         ("defaults: lost.yaml", "new.yaml", "there is no file"),
         ("grpo: [", "new.yaml", "not valid YAML"),

@@ -14,28 +14,42 @@ _NAMED = {
     "dapomathaime2024": ("BytedTsinghua-SIA/AIME-2024:", "train", None),
     "gsm8k": ("openai/gsm8k:main", "train", None),
 }
+# Those whose rows SFT and DPO read as they are on the hub. NeMo RL's code reshapes the others.
+_NAMED_OFFLINE = {
+    "sft": {
+        "openmathinstruct-2": _NAMED["openmathinstruct-2"],
+        "tulu3_sft_mixture": ("allenai/tulu-3-sft-mixture:", "train", None),
+    },
+    "dpo": {"tulu3preference": ("allenai/llama-3.1-tulu-3-8b-preference-mixture:", "train", None)},
+}
+# Our settings for a row's columns, and NeMo RL's names for them.
+_COLUMNS = {"prompt_key": ("input_key",), "answer_key": ("output_key",)}
+_COLUMNS_OFFLINE = {
+    "sft": {"prompt_key": ("chat_key", "input_key"), "completion_key": ("output_key",)},
+    "dpo": {name: (name,) for name in ("prompt_key", "chosen_key", "rejected_key")},
+}
 # Before there was `data.validation`, a name stood for both parts.
 _BUILT_IN_VALIDATION: dict[str, dict[str, Any]] = {
     "deepscaler": {"dataset_name": "AIME2024"},
     "dapomath17k": {"dataset_name": "DAPOMathAIME2024"},
 }
 _FLAT = ("dataset_name", "input_key", "output_key", "prompt_file", "system_prompt_file")
-_PLAIN_PROCESSORS = (None, "math_hf_data_processor", "math_data_processor")
+_FLAT_OFFLINE = ("chat_key", "system_prompt", "tool_key", "prompt_key", "chosen_key", "rejected_key")
+_PLAIN_PROCESSORS = (None, "math_hf_data_processor", "math_data_processor", "sft_processor")
+_IDLE = ("seed", "use_preserving_dataset")
 _VERIFIERS = {"math": "math", "english_multichoice": "multiple_choice", "multilingual_multichoice": "multiple_choice"}
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.jsonl)(?<!\.json)(?<!\.parquet)(?<!\.csv)")
 
 
 def datasets(draft: Draft) -> None:
     shared = draft.take_section("data.default")
-    shared |= {key: value for key in _FLAT if (value := draft.take(f"data.{key}")) is not None}
+    flat = _FLAT + _FLAT_OFFLINE * draft.is_offline
+    shared |= {key: value for key in flat if (value := draft.take(f"data.{key}")) is not None}
     train, held_out = _entries(draft, "data.train"), _entries(draft, "data.validation")
     if not train:
         train, held_out = _older_layout(draft, str(shared.get("dataset_name")).lower())
     envs = [entry.pop("env_name", shared.get("env_name")) for entry in train]
-    rewards = {env: _reward(draft, env) for env in dict.fromkeys(envs)}
-    draft.put("env.rewards", [rewards[envs[0]]])
-    if not set(rewards.values()) & set(_VERIFIERS.values()):
-        draft.skip_section("env.math", "another environment takes its place")
+    rewards = _rewards(draft, envs)
     found = [_dataset(draft, "data.train", shared | entry) for entry in train]
     for entry in held_out:
         _add_validation(draft, found, shared | entry)
@@ -45,10 +59,25 @@ def datasets(draft: Draft) -> None:
         return
     for number, (each, entry, env) in enumerate(zip(found, train, envs, strict=True), 1):
         each["name"] = re.sub(r"\W+", "-", f"{number}-{entry.get('dataset_name', 'dataset')}")
-        each |= {"rewards": [rewards[env]]} if env != envs[0] else {}
+        each |= {"rewards": [rewards[env]]} if rewards and env != envs[0] else {}
     draft.put("data.mixture", found, "data.train")
     reason = "each dataset gets an equal share, not one by its size: set their weights"
     draft.note("data.train", [each["train"] for each in found], reason)
+
+
+def _rewards(draft: Draft, envs: list[Any]) -> dict[Any, str]:
+    """Each environment's reward. NeMo RL's distillation uses them only to validate."""
+    if draft.is_offline:
+        return {}
+    if draft.kind == "distillation" and draft.get("grpo.num_generations_per_prompt", 1) > 1:
+        reason = "here, rewards would also train groups of several replies, so validation has no accuracy"
+        draft.note("env", draft.take_section("env") or envs[0], reason, changes_training=False)
+        return {}
+    rewards = {env: _reward(draft, env) for env in dict.fromkeys(envs)}
+    draft.put("env.rewards", [rewards[envs[0]]])
+    if not set(rewards.values()) & set(_VERIFIERS.values()):
+        draft.skip_section("env.math", "another environment takes its place")
+    return rewards
 
 
 def _entries(draft: Draft, key: str) -> list[dict[str, Any]]:
@@ -67,9 +96,14 @@ def _older_layout(draft: Draft, name: str) -> tuple[list[dict[str, Any]], list[d
 
 def _dataset(draft: Draft, key: str, entry: dict[str, Any]) -> dict[str, Any]:
     name, path = entry.pop("dataset_name", None), entry.pop("data_path", None)
-    prompt_key, answer_key = entry.pop("input_key", None), entry.pop("output_key", None)
-    if named := _NAMED.get(str(name).lower()):
-        source, answer_key = f"{named[0]}:{entry.pop('split', None) or named[1]}", answer_key or named[2]
+    columns = {
+        ours: next(filter(None, [entry.pop(each, None) for each in theirs]), None)
+        for ours, theirs in _COLUMNS_OFFLINE.get(draft.kind, _COLUMNS).items()
+    }
+    if named := _NAMED_OFFLINE.get(draft.kind, _NAMED).get(str(name).lower()):
+        source = f"{named[0]}:{entry.pop('split', None) or named[1]}"
+        reply = "completion_key" if draft.is_offline else "answer_key"
+        columns[reply] = columns.get(reply) or named[2]
     elif not path:
         source = f"{key.removeprefix('data.')}.jsonl"
         draft.note(f"{key}.dataset_name", name, f"save its rows as {source}", changes_training=key == "data.train")
@@ -80,24 +114,29 @@ def _dataset(draft: Draft, key: str, entry: dict[str, Any]) -> dict[str, Any]:
     ours = {
         "train": source,
         "split_validation_size": entry.pop("split_validation_size", None) or None,
-        "prompt_key": prompt_key,
-        "answer_key": answer_key,
+        **columns,
         "prompt_template": _text(draft, f"{key}.prompt_file", entry.pop("prompt_file", None), is_template=True),
         "system_prompt": _text(draft, f"{key}.system_prompt_file", entry.pop("system_prompt_file", None)),
     }
     entry.pop("env_name", None)
+    if draft.kind == "sft":
+        ours["system_prompt"] = ours["system_prompt"] or entry.pop("system_prompt", None)
+        if entry.get("tool_key") == "tools":
+            del entry["tool_key"]
     if entry.get("processor") in _PLAIN_PROCESSORS:
         entry.pop("processor", None)
     for name, value in entry.items():
         if value is not None:
-            draft.note(f"{key}.{name}", value, changes_training=bool(value) and key == "data.train" and name != "seed")
+            draft.note(
+                f"{key}.{name}", value, changes_training=bool(value) and key == "data.train" and name not in _IDLE
+            )
     return {name: value for name, value in ours.items() if value is not None}
 
 
 def _add_validation(draft: Draft, found: list[dict[str, Any]], entry: dict[str, Any]) -> None:
     """Here, validation rows belong to a training dataset, and are read as its rows are."""
     held_out = _dataset(draft, "data.validation", entry)
-    alike = ("prompt_key", "answer_key", "prompt_template", "system_prompt")
+    alike = (*_COLUMNS_OFFLINE.get(draft.kind, _COLUMNS), "prompt_template", "system_prompt")
     for each in found:
         if "validation" not in each and all(each.get(key) == held_out.get(key) for key in alike):
             each["validation"] = held_out["train"]

@@ -20,11 +20,17 @@ class Note:
 @dataclass
 class Draft:
     file: Path
+    kind: str
+    """NeMo RL's section for the algorithm."""
     theirs: dict[str, Any]
     """NeMo RL's settings, by dotted key. Each is removed once it is translated, so that none is lost unnoticed."""
     ours: dict[str, tuple[Any, str]] = field(default_factory=dict)
     """stepwell's settings, by dotted key. Each value is paired with the NeMo RL key that it came from."""
     notes: list[Note] = field(default_factory=list)
+
+    @property
+    def is_offline(self) -> bool:
+        return self.kind in ("sft", "dpo")
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.theirs.pop(key, None)

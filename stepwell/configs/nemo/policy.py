@@ -21,6 +21,9 @@ def choose_engine(draft: Draft) -> str:
         if not draft.theirs.get(f"{name}.enabled"):
             draft.skip_section(name, "it is off")
     draft.put("policy.backend", "megatron" if engine == sections[0] else "torch")
+    if draft.is_offline:
+        draft.skip_section("policy.generation", "nothing is sampled")
+        return engine
     backend = draft.take("policy.generation.backend", "vllm")
     draft.put("policy.generation.backend", "transformers" if backend == "hf" else "vllm")
     if backend not in ("hf", "vllm"):
@@ -98,17 +101,24 @@ def layout(draft: Draft, engine: str) -> None:
     draft.put("policy.parallel.data", max(1, training // per_replica), "cluster.gpus_per_node")
     origin = f"{engine}.expert_model_parallel_size"
     draft.put("policy.parallel.expert", draft.take(origin), origin)
-    replicas = max(1, generating // draft.get("policy.generation.vllm_cfg.tensor_parallel_size", 1))
-    if replicas > (prompts := draft.get("grpo.num_prompts_per_step", 1)):
-        draft.note("cluster.num_nodes", nodes, f"of {replicas} generators, only one for each prompt is started")
-    draft.put("policy.generation.replicas", min(replicas, prompts), "cluster.gpus_per_node")
+    if not draft.is_offline:
+        _generators(draft, generating, nodes)
     draft.put("cluster.gpus_per_node", gpus)
     draft.put("cluster.num_nodes", nodes)
 
 
+def _generators(draft: Draft, gpus: int, nodes: int) -> None:
+    replicas = max(1, gpus // draft.get("policy.generation.vllm_cfg.tensor_parallel_size", 1))
+    if replicas > (prompts := draft.get("grpo.num_prompts_per_step", 1)):
+        draft.note("cluster.num_nodes", nodes, f"of {replicas} generators, only one for each prompt is started")
+        replicas = prompts
+    draft.put("policy.generation.replicas", replicas, "cluster.gpus_per_node")
+
+
 def micro_batches(draft: Draft) -> None:
     longest = draft.get("policy.max_total_sequence_length", 512)
-    tokens = longest * draft.take("policy.train_micro_batch_size", 1)
+    sequences = draft.take("policy.train_micro_batch_size", 1) * (2 if draft.kind == "dpo" else 1)  # it counts pairs
+    tokens = longest * sequences
     for section in ("policy.dynamic_batching", "policy.sequence_packing"):
         if draft.theirs.get(f"{section}.enabled"):
             draft.take(f"{section}.enabled")

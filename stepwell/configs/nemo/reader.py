@@ -13,14 +13,19 @@ from stepwell.configs.loader import MAX_FILES
 from stepwell.configs.yaml_values import Key, first_line, read_yaml
 from stepwell.errors import BadInput
 
+_KINDS = ("grpo", "sft", "dpo", "distillation")
 _RESOLVERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv, "max": max}
 
 
-def read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The values under dotted keys, and apart from them those that can't be resolved, as they are written."""
+def read(file: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The algorithm's section, the values under dotted keys, and those that can't be resolved, as they are written."""
     settings = _with_defaults(file, (), [])
-    if not isinstance(settings.get("grpo"), dict) or not isinstance(settings.get("policy"), dict):
-        raise BadInput(f"{file}: is not a NeMo RL GRPO recipe, which has the sections `grpo:` and `policy:`.")
+    kind = next((name for name in _KINDS if isinstance(settings.get(name), dict)), None)
+    if not kind or not isinstance(settings.get("policy"), dict):
+        raise BadInput(
+            f"{file}: is not a NeMo RL GRPO recipe, nor one for SFT, DPO or distillation. Those have the section "
+            "`policy:`, and one of `grpo:`, `sft:`, `dpo:` and `distillation:`."
+        )
     added = [name for name in _RESOLVERS if not OmegaConf.has_resolver(name)]
     for name in added:
         OmegaConf.register_resolver(name, _on_numbers(_RESOLVERS[name]))
@@ -45,7 +50,7 @@ def read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             values[".".join(key)] = value
 
     flatten(resolved, settings, ())
-    return values, unresolved
+    return kind, values, unresolved
 
 
 def _on_numbers(operation: Any) -> Callable[[Any, Any], Any]:

@@ -15,7 +15,7 @@ def _lora(name: str) -> dict[str, tuple[str, ...]]:
 
 
 # Each stepwell key, and NeMo RL's names for it, the newest first. Of two contradictory settings, the earlier stays.
-NAMES: dict[str, tuple[str, ...]] = {
+_OF_GRPO: dict[str, tuple[str, ...]] = {
     **_same("grpo", "num_prompts_per_step num_generations_per_prompt max_num_steps max_num_epochs seed"),
     **_same("grpo.adv_estimator", "name minus_baseline"),
     **{
@@ -36,7 +36,9 @@ NAMES: dict[str, tuple[str, ...]] = {
     **_same("loss_fn", "ratio_clip_c reference_policy_kl_penalty reference_policy_kl_type use_kl_in_reward"),
     **_same("loss_fn", "use_importance_sampling_correction"),
     **_same("loss_fn", " ".join(f"truncated_importance_sampling_{end}" for end in ("ratio", "ratio_min", "type"))),
-    **_same("policy", "max_total_sequence_length train_global_batch_size precision logprob_chunk_size"),
+}
+_OF_POLICY: dict[str, tuple[str, ...]] = {
+    **_same("policy", "max_total_sequence_length precision logprob_chunk_size"),
     "policy.max_grad_norm": (f"{ENGINE}.optimizer.clip_grad", "policy.max_grad_norm"),
     "policy.activation_checkpointing": (
         f"{ENGINE}.activation_checkpointing",
@@ -52,19 +54,44 @@ NAMES: dict[str, tuple[str, ...]] = {
     **_lora("alpha"),
     **_lora("target_modules"),
     **_same("policy.tokenizer", "chat_template_kwargs"),
+}
+_OF_SAMPLING: dict[str, tuple[str, ...]] = {
     **_same("policy.generation", "max_new_tokens temperature top_p top_k stop_token_ids stop_strings"),
     **_same("policy.generation", "colocated.enabled vllm_kwargs"),
     **_same("policy.generation.vllm_cfg", "tensor_parallel_size gpu_memory_utilization enforce_eager"),
+}
+_OF_REPORTS: dict[str, tuple[str, ...]] = {
     **_same("checkpointing", "save_period keep_top_k higher_is_better checkpoint_must_save_by"),
     **_same("logger.mlflow", "experiment_name"),
 }
+_RUN = "max_num_steps max_num_epochs seed val_period val_at_start val_at_end"
+_DISTILLATION = f"num_prompts_per_step num_generations_per_prompt max_rollout_turns {_RUN} max_val_samples"
+_ON_POLICY = _same("policy", "train_global_batch_size") | _OF_POLICY | _OF_SAMPLING | _OF_REPORTS
+
+
+def _offline(section: str, names: str) -> dict[str, tuple[str, ...]]:
+    batch = {f"{section}.batch_size": ("policy.train_global_batch_size",)}
+    return {**batch, **_same(section, f"{_RUN} {names}"), **_OF_POLICY, **_OF_REPORTS}
+
+
+NAMES: dict[str, dict[str, tuple[str, ...]]] = {
+    "grpo": _OF_GRPO | _ON_POLICY,
+    "distillation": {**{f"grpo.{name}": (f"distillation.{name}",) for name in _DISTILLATION.split()}, **_ON_POLICY},
+    "sft": _offline("sft", ""),
+    "dpo": _offline(
+        "dpo",
+        "reference_policy_kl_penalty preference_average_log_probs preference_loss_weight sft_loss_weight "
+        "sft_average_log_probs",
+    ),
+}
+"""By the section that NeMo RL has for the algorithm."""
 MAPS = ("policy.tokenizer.chat_template_kwargs", "policy.generation.vllm_kwargs")
 """Settings whose value is a map."""
-NULL_MEANS_NONE = ("policy.max_grad_norm", "checkpointing.keep_top_k", "grpo.max_num_epochs")
-"""Settings in which null turns the limit off. In all others, null stands for the default."""
+NULL_MEANS_NONE = ("max_grad_norm", "keep_top_k", "max_num_epochs")
+"""The names of the settings in which null turns the limit off. In all others, null stands for the default."""
 
 # Where NeMo RL's default, from its code or else its base recipe, is not ours.
-DEFAULTS: dict[str, Any] = {
+_GRPO_DEFAULTS: dict[str, Any] = {
     "grpo.num_prompts_per_step": 32,
     "grpo.num_generations_per_prompt": 16,
     "grpo.max_num_steps": 1_000_000,
@@ -77,9 +104,27 @@ DEFAULTS: dict[str, Any] = {
     "loss_fn.use_importance_sampling_correction": False,
 }
 
+
+def _in(section: str, **values: Any) -> dict[str, Any]:
+    return {f"{section}.{name}": value for name, value in values.items()}
+
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo": _GRPO_DEFAULTS,
+    "sft": _in("sft", batch_size=32, max_num_steps=60, max_num_epochs=1, val_period=10, val_at_end=False),
+    "dpo": _in("dpo", batch_size=128, max_num_steps=150, max_num_epochs=1, val_period=25, val_at_end=False)
+    | {"dpo.reference_policy_kl_penalty": 0.05},
+    "distillation": _in("grpo", num_prompts_per_step=128, num_generations_per_prompt=1, max_num_steps=1000)
+    | _in("grpo", max_num_epochs=10, val_period=20, val_at_start=False, val_at_end=False),
+}
+
 # NeMo RL's settings for what is fixed here: the value that matches stepwell, and the note for any other value.
 FIXED: dict[str, tuple[Any, str]] = {
     "checkpointing.pretrained_checkpoint*": (None, "a run starts from `policy.model_name`"),
+    "data.add_eos": (True, "a reply is trained with the token that ends it"),
+    "data.add_generation_prompt": (True, "the header of the assistant's turn is never trained on"),
+    "dpo.preference_loss": ("dpo", "the loss is DPO's"),
+    "sft.only_unmask_final": (False, "every assistant turn is trained on"),
     "data.shuffle": (True, "rows are always shuffled"),
     "grpo.masked_reward_policy": ("include", "filtered replies count in the baseline"),
     "grpo.val_start_at": (-1, "validation keeps its period from the start"),
@@ -97,6 +142,7 @@ FIXED: dict[str, tuple[Any, str]] = {
 # NeMo RL's settings for speed, memory, logging, validation or saving. Any other that is on may change training.
 _HARMLESS = """
     checkpointing.* logger.* cluster.* data_plane.* telemetry* *.checkpoint.* *env_vars* *port_range* *timeout*
+    sft.val_* dpo.val_* distillation.val_* data.val_data_paths* data.use_preserving_dataset
     grpo.val_* grpo.max_val_samples grpo.calculate_advantages_on_gpu grpo.skip_reference_policy_logprobs_calculation
     grpo.debug_* grpo.deduplicate_* *.max_generation_failures *.recompute_kv_cache_after_weight_updates
     loss_fn.metrics_level loss_fn.enable_torch_compile loss_fn.truncated_importance_sampling_adaptive_*

@@ -7,19 +7,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from stepwell.configs.base import error_text
-from stepwell.configs.nemo import data, policy, tables
+from stepwell.configs.nemo import algorithms, data, policy, tables
 from stepwell.configs.nemo.draft import Draft, Note
 from stepwell.configs.nemo.reader import read
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
 
-_REQUIRED = ("policy.model_name", "data.train", "data.mixture", "env.rewards")
+_REQUIRED = ("policy.model_name", "data.train", "data.mixture", "env.rewards", "distillation.teacher")
 _CHAT_TEMPLATE = "policy.tokenizer.chat_template"
 
 
 def translate(file: Path) -> tuple[dict[str, Any], list[Note]]:
-    values, unresolved = read(file)
-    draft = Draft(file, values)
+    kind, values, unresolved = read(file)
+    draft = Draft(file, kind, values)
     for key, text in unresolved.items():
         draft.note(key, text, "can't be resolved")
     try:
@@ -27,6 +27,10 @@ def translate(file: Path) -> tuple[dict[str, Any], list[Note]]:
     except (TypeError, ValueError, AttributeError, KeyError, ZeroDivisionError) as error:
         raise BadInput(f"{file}: has a value that NeMo RL could not use either: {error!r}") from None
     settings = _keep_valid(draft)
+    ranking = settings.get("checkpointing", {})
+    if kind != "grpo" and "metric_name" not in ranking and "higher_is_better" in ranking:
+        reason = "the default metric has its own direction"
+        draft.note("checkpointing.higher_is_better", ranking.pop("higher_is_better"), reason)
     _note_untranslated(draft)
     return settings, list(dict.fromkeys(draft.notes))
 
@@ -34,21 +38,23 @@ def translate(file: Path) -> tuple[dict[str, Any], list[Note]]:
 def _translate_settings(draft: Draft) -> None:
     _model(draft)
     engine = policy.choose_engine(draft)
-    for ours, names in tables.NAMES.items():
+    for ours, names in tables.NAMES[draft.kind].items():
         _rename(draft, ours, [name.replace(tables.ENGINE, engine) for name in names])
-    if "policy.generation.max_new_tokens" not in draft.ours:
+    if "policy.generation.max_new_tokens" not in draft.ours and not draft.is_offline:
         draft.put("policy.generation.max_new_tokens", draft.get("policy.max_total_sequence_length", 512))
     (policy.megatron_optimizer if "megatron" in engine else policy.torch_optimizer)(draft)
     policy.micro_batches(draft)
     policy.layout(draft, engine)
     data.datasets(draft)
-    _loss(draft)
+    {"grpo": _loss, "distillation": algorithms.distillation}.get(draft.kind, algorithms.offline)(draft)
     if metric := draft.take("checkpointing.metric_name"):
+        metric = algorithms.offline_metric(metric) if draft.is_offline else metric
         ours = metric.replace("val_reward", "val:accuracy").replace("val:", "validation/").replace(":", "/")
         draft.put("checkpointing.metric_name", ours)
     for key in ("data.max_input_seq_length", "policy.generation.vllm_cfg.max_model_len"):
         if longest := draft.take(key):
-            reason = "the only limit is policy.max_total_sequence_length, and a prompt that fills it is an error"
+            beyond = "a longer row is left out" if draft.is_offline else "a prompt that fills it is an error"
+            reason = f"the only limit is policy.max_total_sequence_length, and {beyond}"
             is_tighter = longest < draft.get("policy.max_total_sequence_length", longest)
             draft.note(key, longest, reason, changes_training=is_tighter)
 
@@ -58,8 +64,8 @@ def _rename(draft: Draft, ours: str, names: list[str]) -> None:
         draft.put(ours, _nested(draft.take_section(ours)) or None)
         return
     given = {name: draft.theirs.pop(name) for name in names if name in draft.theirs}
-    origin, value = next(iter(given.items()), (ours, tables.DEFAULTS.get(ours)))
-    if given and ours in tables.NULL_MEANS_NONE:
+    origin, value = next(iter(given.items()), (ours, tables.DEFAULTS[draft.kind].get(ours)))
+    if given and ours.rpartition(".")[2] in tables.NULL_MEANS_NONE:
         draft.ours[ours] = value or None, origin
     elif value != -1 or not ours.endswith("top_k"):
         draft.put(ours, value, origin)
@@ -102,12 +108,12 @@ def _loss(draft: Draft) -> None:
 def _keep_valid(draft: Draft) -> dict[str, Any]:
     """Adds the translated settings one by one while the recipe stays valid, so that only `Recipe` states its rules."""
     accepted = {key: draft.ours[key][0] for key in _REQUIRED if key in draft.ours}
-    if problem := _validation_error(accepted):
+    if problem := _validation_error(draft, accepted):
         raise BadInput(f"{draft.file}: its data section can't be translated: {problem}")
     while True:
         before, refused = len(accepted), {}
         for key, (value, _) in draft.ours.items():
-            if key not in accepted and (problem := _validation_error(accepted | {key: value})):
+            if key not in accepted and (problem := _validation_error(draft, accepted | {key: value})):
                 refused[key] = problem
             else:
                 accepted[key] = value
@@ -117,12 +123,16 @@ def _keep_valid(draft: Draft) -> dict[str, Any]:
         value, origin = draft.ours[key]
         is_idle = "has no effect" in problem
         draft.note(origin, value, problem, changes_training=False if is_idle else None)
-    return _nested({key: accepted[key] for key in draft.ours if key in accepted})
+    return _settings(draft, {key: accepted[key] for key in draft.ours if key in accepted})
 
 
-def _validation_error(flat: dict[str, Any]) -> str | None:
+def _settings(draft: Draft, flat: dict[str, Any]) -> dict[str, Any]:
+    return ({draft.kind: {}} if draft.is_offline else {}) | _nested(flat)
+
+
+def _validation_error(draft: Draft, flat: dict[str, Any]) -> str | None:
     try:
-        Recipe.model_validate(_nested(flat))
+        Recipe.model_validate(_settings(draft, flat))
     except ValidationError as error:
         return error_text(error.errors()[0])
     return None
