@@ -50,7 +50,8 @@ def check(args: Namespace) -> None:
     if recipe.offline:
         print(f"Lengths     {_lengths(found['sequence_lengths'])}, prompt and reply together")
         left_out = ", ".join(f"{count:,} {split} rows" for split, count in found["too_long_rows"].items() if count)
-        print(f"Left out    {'about ' * found['too_long_is_estimate']}{left_out or 'no rows'} longer than {limit}")
+        how = ", by an estimate from a sample" * found["too_long_is_estimate"]
+        print(f"Left out    {left_out or 'no rows'} longer than {limit}{how}")
     if "prompt_lengths" in found:
         which = " (to sample in validation)" * bool(recipe.offline)
         print(f"Prompts     {_lengths(found['prompt_lengths'])}{which}; none is too long for {limit}")

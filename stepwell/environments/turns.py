@@ -71,7 +71,7 @@ class TurnWriter:
         """For a template whose finished turn does not go on from its generation prompt, or lacks the reasoning."""
         marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + MARK}]
         header = render(marked, True).rpartition(MARK)[2].removesuffix(opened)
-        reasoning = message.get("reasoning_content", "")
+        reasoning: str = message.get("reasoning_content", "")
 
         def turn(form: dict[str, Any]) -> str:
             _, found, text = render([*marked, form], False).rpartition(MARK)
@@ -111,11 +111,13 @@ class TurnWriter:
             followed = self._template.render([*exchange, _QUESTION]).partition(MARK)[2]
         except Exception:  # a template for single turns can raise anything
             followed = ""
+        tag = re.match(rf"\s*(?:{TAG})", followed)
+        if tag and self._template.render_closed(exchange).endswith(MARK + written) and written.strip():
+            return written, tag[0]  # the template opens the next turn even when it is not asked to
         if written.strip():
             return written, _shared_start(written, followed).rstrip() or written.rstrip()
         # GLM has no end token: it stops at the header of the next message.
-        header = re.match(rf"\s*(?:{TAG})", followed)
-        return written, header[0] if header else self._eos()
+        return written, tag[0] if tag else self._eos()
 
 
 def _split_reasoning(message: dict[str, Any], is_open: bool) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""SFT and DPO sample only to validate with rewards. This checks those rows, and warns of settings that are then idle."""
+"""SFT and DPO sample only to validate with rewards. This checks those rows, and warns of idle settings."""
 
 from collections.abc import Iterator
 from pathlib import Path
