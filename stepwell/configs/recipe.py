@@ -137,8 +137,6 @@ class Recipe(Section):
             for name in _NEED_REWARDS:
                 if getattr(self.grpo, name) != GrpoConfig.model_fields[name].default:
                     raise ValueError(f"grpo.{name} has no effect without env.rewards. Remove it, or add rewards")
-            if (metric := self.checkpointing.metric_name).endswith(("/reward", "/pass_k")):
-                raise ValueError(f"checkpointing.metric_name: there is no {metric} without env.rewards")
         return self
 
     @model_validator(mode="after")

@@ -48,7 +48,8 @@ def choose_defaults(
     """`roles` are by default a whole run's. `kept`, the defaults that a stored run began with, replace any choice."""
     roles = roles or training_roles(staged.recipe, has_validation="validation" in staged.inputs.data)
     asked, kept, trains = staged.recipe, dict(kept or {}), "trainer" in roles
-    replicas = count_replicas(asked, hardware.node_gpus, with_trainer=trains, is_private=hardware.is_private)
+    leaves_room = trains or "teacher" in roles  # an evaluation may have a teacher in the trainer's place
+    replicas = count_replicas(asked, hardware.node_gpus, with_trainer=leaves_room, is_private=hardware.is_private)
     recipe = with_defaults(asked, {REPLICAS: kept.get(REPLICAS, replicas)})
     if recipe.policy.generation.replicas != replicas:
         _refuse_kept_replicas_that_contradict(recipe)

@@ -167,25 +167,24 @@ def test_of_an_episode_only_the_sampled_tokens_learn_from_the_teacher(run, proje
     assert project.journal.validations[0].metrics["validation/teacher_kl"] == plain_kl(tiny_model, teacher, seen[0])
 
 
-def faults():
-    yield Fault("teacher.add_teacher_logprobs", 4, "after")
-    for fault in (
-        Fault("teacher.add_teacher_logprobs", 4),
-        Fault("teacher.add_teacher_logprobs", 4, kind="hangs"),
-        Fault("teacher.add_teacher_logprobs", 4, kind="freezes"),
-        Fault("teacher.log_ratios", 3),
-        Fault("trainer.update", 3, victim="teacher"),
-        Fault("scorer.write_batch", 4, victim="teacher"),
-        Fault("generator.generate", 4),
-        Fault("scorer.score", 4),
-        Fault("reference.add_reference_logprobs", 4),
-        Fault("teacher.add_teacher_logprobs", 4, victim="store"),
-        Fault("teacher.add_teacher_logprobs", 4, victim="trainer"),
-    ):
-        yield pytest.param(fault, marks=extended)
+FAULTS = [
+    Fault("teacher.add_teacher_logprobs", 4, "after"),
+    Fault("teacher.add_teacher_logprobs", 4),
+    Fault("teacher.add_teacher_logprobs", 4, kind="hangs"),
+    Fault("teacher.add_teacher_logprobs", 4, kind="freezes"),
+    Fault("teacher.log_ratios", 3),
+    Fault("trainer.update", 3, victim="teacher"),
+    Fault("scorer.write_batch", 4, victim="teacher"),
+    Fault("generator.generate", 4),
+    Fault("scorer.score", 4),
+    Fault("reference.add_reference_logprobs", 4),
+    Fault("teacher.add_teacher_logprobs", 4, victim="store"),
+    Fault("teacher.add_teacher_logprobs", 4, victim="trainer"),
+]
 
 
-@pytest.mark.parametrize("fault", faults(), ids=lambda f: f"{f.event}-{f.when}-{f.kind}-{f.victim}")
+@extended
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda f: f"{f.event}-{f.when}-{f.kind}-{f.victim}")
 def test_a_lost_worker_is_replaced_and_the_weights_are_an_unbroken_run_s(run, project, unbroken, fault):
     run(*FULL, faults=[fault])
     assert final_state(project.run_dir) == unbroken and project.status()["exact"]
@@ -194,11 +193,12 @@ def test_a_lost_worker_is_replaced_and_the_weights_are_an_unbroken_run_s(run, pr
     assert ("recovery.deadlines.teacher" in recovery["cause"]) == (fault.kind == "hangs")
 
 
-def test_replay_does_not_call_the_teacher_which_is_started_once(run, project, unbroken):
-    runtime = run(*FULL, faults=[Fault("trainer.update", 4)])
+def test_a_teacher_is_loaded_again_only_if_lost_and_replay_does_not_call_it(run, project, unbroken):
+    runtime = run(*FULL, faults=[Fault("teacher.add_teacher_logprobs", 2), Fault("trainer.update", 4)])
+    assert [recovery["role"] for recovery in project.status()["recoveries"]] == ["teacher", "trainer"]
     assert final_state(project.run_dir) == unbroken
     assert runtime.count("trainer.update", 4) == 2, "step 3 is replayed"
-    assert (runtime.count("teacher.add_teacher_logprobs"), runtime.count("teacher.start")) == (4, 1)
+    assert (runtime.count("teacher.add_teacher_logprobs"), runtime.count("teacher.start")) == (4, 2)
 
 
 def test_a_run_resumes_with_its_teacher_wherever_that_lies_and_with_no_other(run, project, unbroken, teachers):
@@ -251,6 +251,7 @@ def test_other_features_recover_exactly_from_a_lost_teacher_and_trainer(run, pro
     assert final_state(project.run_dir) == moved_state(project.folder / "unbroken")
 
 
+@extended
 def test_under_offload_each_model_scores_with_the_device_to_itself(run, project, unbroken):
     present, seen, keep, logprobs = set(), [], TorchTrainer.keep_on_gpu, TeacherModel.logprobs
 
@@ -289,7 +290,8 @@ class Worker(stepwell.TrainerWorker):
 @extended
 def test_equal_rewards_are_no_cause_for_alarm_and_the_kl_falls(run, project):
     project.write("rewards.py", "def score(completion):\n    return 1.0\n")
-    runtime = run("grpo.max_num_steps=20", "grpo.val_period=0", "grpo.val_num_generations_per_prompt=32")
+    sizes = "grpo.max_num_steps=20", "grpo.num_generations_per_prompt=64", "grpo.val_num_generations_per_prompt=64"
+    runtime = run(*sizes, "grpo.val_period=0")
     moved_state(project.run_dir)
     assert not [warning for warning in runtime.warnings if "unequal" in warning]
     before, after = (project.journal.validations[step].metrics["validation/teacher_kl"] for step in (0, 20))

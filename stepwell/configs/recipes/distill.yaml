@@ -8,12 +8,12 @@ distillation:
 grpo:
   num_prompts_per_step: 4
   num_generations_per_prompt: 4   # one is enough, but replies that share a prompt cost less
-  max_num_steps: 24
-  val_period: 8
+  max_num_steps: 16
+  val_period: 4
   max_val_samples: 32
   val_num_generations_per_prompt: 2
 data:
   train: ages
   validation: auto
   system_prompt: Answer briefly.
-checkpointing: {save_period: 24}
+checkpointing: {save_period: 16}

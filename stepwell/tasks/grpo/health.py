@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepwell.configs.loss import LossConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.records.journal import Journal
 from stepwell.records.no_signal import NO_SIGNAL, NoSignal
@@ -39,7 +40,8 @@ _STREAKS = {
 def step_warnings(journal: Journal, recipe: Recipe, commit: Commit) -> Iterator[tuple[str, str]]:
     """The kind and the text of each warning."""
     if (mismatch := commit.metrics.get("train/token_mult_prob_error", 1)) > MISMATCH_LIMIT:
-        is_corrected = commit.settings.loss.use_importance_sampling_correction
+        loss = commit.settings.loss
+        is_corrected = isinstance(loss, LossConfig) and loss.use_importance_sampling_correction
         remedy = "Importance weights correct it" if is_corrected else "Set loss_fn.use_importance_sampling_correction"
         cause = "a lower policy.optimizer.lr" if recipe.grpo.async_grpo.enabled else "policy.precision=float32"
         text = f"sampler and trainer disagree: train/token_mult_prob_error is {mismatch:.3g}, above {MISMATCH_LIMIT}."

@@ -254,7 +254,7 @@ class TrainerWorker(_ModelWorker):
 # These are not methods, so that a method of a user's subclass can't replace one by accident.
 def sharded(client: DataPlaneClient, backend: TrainerBackend, batch: KVBatchMeta) -> ShardedBatch:
     lengths = batch.prompt_lengths, batch.reply_lengths, generated_lengths(batch.tags, batch.reply_lengths)
-    tags, missing = batch.tags, [None] * len(batch)
+    tags, missing = batch.tags, (None,) * len(batch)
     optional = tags.get("advantage", missing), tags.get("episode") or tags.get("example", missing)
     metas = list(map(SampleMeta, tags["group"], *lengths, *optional))
     columns = [name for name in _SAMPLE_FIELDS if name in batch.columns]

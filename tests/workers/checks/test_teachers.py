@@ -102,7 +102,10 @@ def test_a_missing_teacher_is_named_by_its_own_key(project):
         ([TEACHER, NO_REWARDS, "grpo.adv_estimator.name=gdpo"], r"adv_estimator has no effect without env"),
         ([TEACHER, NO_REWARDS, "grpo.reward_shaping.enabled=true"], r"reward_shaping has no effect without env"),
         ([TEACHER, NO_REWARDS, "grpo.stop_at_validation_threshold=0.5"], r"needs env\.rewards"),
-        ([TEACHER, NO_REWARDS, "checkpointing.metric_name=train/reward"], "there is no train/reward"),
+        (
+            [TEACHER, NO_REWARDS, "checkpointing.metric_name=train/reward"],
+            "one that this run gives: validation/teacher_kl",
+        ),
     ],
 )
 def test_a_recipe_that_contradicts_its_teachers_is_refused(project, overrides, message):

@@ -74,6 +74,7 @@ class GrpoObjective(Objective):
     weighted_metrics = ("kl_penalty",)
 
     def __init__(self, settings: UpdateSettings, custom_loss: TokenLoss | None) -> None:
+        assert isinstance(settings.loss, LossConfig)
         self._settings, self._config, self._custom_loss = settings, settings.loss, custom_loss
         self._masked: set[int] = set()
         """The samples on which the sampler and the trainer disagree too much."""
