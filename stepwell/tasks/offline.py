@@ -64,7 +64,7 @@ def _measure_loss(run: Run) -> tuple[KVBatchMeta, dict[str, float]]:
     for batch in batches:
         for dataset in dict.fromkeys(batch.tags["dataset"]):
             own = batch.subset(i for i, each in enumerate(batch.tags["dataset"]) if each == dataset)
-            found = run.fleet.trainer.measure(own, settings)
+            found = run.fleet.trainer.validation_loss(own, settings)
             count = len(own) if run.recipe.dpo else sum(own.tags["generated"])
             for prefix in {"validation/", f"validation/datasets/{dataset}/" if dataset else "validation/"}:
                 for name in found.keys() & _VALIDATION_METRICS.keys():

@@ -35,6 +35,18 @@ def test_plain_rows_count_their_padding_against_the_budget(seed, budget):
     assert all(len(batch) * max(shapes[i].tokens for i in batch) <= budget for batch in batches)
 
 
+@pytest.mark.parametrize("budget", [49, 64, 98, 200])
+@pytest.mark.parametrize("seed", range(5))
+def test_plain_rows_keep_the_pairs_that_fit_together(seed, budget):
+    rng = random.Random(seed)
+    shapes = [Shape(i // 2, 1 + i // 2, rng.randint(1, 30)) for i in range(40)]
+    batches = plan_rows(shapes, budget, whole_groups=True)
+    assert sorted(i for batch in batches for i in batch) == list(range(len(shapes)))
+    for batch in batches:
+        assert len(batch) * max(shapes[i].tokens for i in batch) <= budget
+        assert all(i ^ 1 in batch for i in batch if 2 * max(shapes[i].tokens, shapes[i ^ 1].tokens) <= budget)
+
+
 def test_a_group_repeats_its_prompt_only_when_it_does_not_fit():
     shapes = [Shape("a", 10, 6)] * 4
     assert plan_trees(shapes, 30) == [[[0, 1, 2, 3]]]

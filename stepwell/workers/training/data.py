@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from stepwell.algorithms.packing import Shape, Tree, plan_rows, plan_trees
+from stepwell.algorithms.sampling import Logprobs
 from stepwell.workers.models.attention import TreeAttention
 from stepwell.workers.models.compute import Compute
 from stepwell.workers.training.protocol import Tokens
@@ -26,12 +28,35 @@ class MicroBatch:
     sources: Tensor
     """For each target, the index in the flattened input whose output predicts it."""
     attention: TreeAttention | None
+    is_target: Tensor | None = None
+    """For each of the replies' tokens, if only some of them are in `targets`."""
+
+    def trained_only(self, batch: Sequence[Tokens]) -> "MicroBatch":
+        """Spares the LM head the tokens of users and tools."""
+        masks = [trained_mask(batch[sample]) for sample in self.samples]
+        if all(mask.all() for mask in masks):
+            return self
+        is_target = torch.from_numpy(np.concatenate(masks)).to(self.targets.device)
+        return replace(self, targets=self.targets[is_target], sources=self.sources[is_target], is_target=is_target)
+
+    def for_all_tokens(self, logprobs: Logprobs) -> Logprobs:
+        """From a value for each target."""
+        if (is_target := self.is_target) is None:
+            return logprobs
+        return Logprobs(*(each.new_zeros(len(is_target)).masked_scatter(is_target, each) for each in logprobs))
+
+
+def trained_mask(sample: Tokens) -> NDArray[np.bool_]:
+    return np.broadcast_to(
+        np.asarray(sample.is_generated is None or sample.is_generated, np.bool_), len(sample.reply_ids)
+    )
 
 
 class _DummySample(NamedTuple):
     group: int = 0
     prompt_ids: Sequence[int] = (0,)
     reply_ids: Sequence[int] = (0,)
+    is_generated: None = None
 
 
 def plan_micro_batches(

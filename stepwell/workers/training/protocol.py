@@ -32,6 +32,10 @@ class Tokens(Protocol):
     @property
     def reply_ids(self) -> Sequence[int]: ...
 
+    @property
+    def is_generated(self) -> Sequence[bool] | None:
+        """Which of the reply's tokens `train` computes logprobs for. The others get 0. None means all."""
+
 
 @dataclass(frozen=True)
 class Forward:

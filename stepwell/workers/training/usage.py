@@ -65,7 +65,7 @@ class ModelFlops:
         inputs = scored = pairs = 0
         for sample in samples:
             prompts[sample.group], length = sample.prompt_length, sample.reply_length - 1
-            inputs, scored = inputs + length, scored + sample.reply_length
+            inputs, scored = inputs + length, scored + sample.generated
             pairs += length * sample.prompt_length + length * (length + 1) // 2
         inputs += sum(prompts.values())
         pairs += sum(length * (length + 1) // 2 for length in prompts.values())

@@ -45,9 +45,12 @@ def run_schedule(
     # Experts serve the tokens of all replicas, so those that are done early go on with dummy micro-batches.
     plans += [[]] * (max_over_ranks(max(len(plans), 1)) - len(plans))
     parts = model.cp_group.size() * (model.tp_group.size() if model.config.sequence_parallel else 1)
+    micro_batches = (build_micro_batch(batch, plan, True, parts, compute) for plan in plans)
     get_forward_backward_func()(
         forward_step_func=partial(_forward, model, forward, loss),
-        data_iterator=(build_micro_batch(batch, plan, True, parts, compute) for plan in plans),
+        data_iterator=(each.trained_only(batch) for each in micro_batches)
+        if torch.is_grad_enabled()
+        else micro_batches,
         model=wrapped,
         num_microbatches=len(plans),
         seq_length=forward.micro_batch_tokens,
@@ -68,6 +71,7 @@ def _forward(
         logprobs = score(model, hidden, sources, micro.targets[scored], forward)
         if context.size() > 1:
             logprobs = join_scores(logprobs, scored, len(micro.targets), context)
+        logprobs = micro.for_all_tokens(logprobs)
         return loss(micro.samples, logprobs) if micro.samples else 0 * logprobs.full.sum(), 0, None
 
     return wrapped(shard.ids, shard.positions, shard.attend), finish

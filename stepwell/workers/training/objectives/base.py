@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepwell.algorithms.sampling import Logprobs
+from stepwell.workers.training.data import trained_mask
 from stepwell.workers.training.protocol import TrainerBackend
 from stepwell.workers.training.sample import Sample, SampleMeta
 from stepwell.workers.training.sharded_batch import ShardedBatch
@@ -24,7 +25,7 @@ class MicroBatch:
         logprobs: Logprobs,
         old_logprobs: Sequence[Tensor] | None,
     ) -> None:
-        masks = [np.broadcast_to(True if s.is_generated is None else s.is_generated, len(s.reply_ids)) for s in samples]
+        masks = [trained_mask(sample) for sample in samples]
         # Trained tokens are selected, not multiplied by a mask, so that a NaN elsewhere stays there.
         self._trained, self._device = np.flatnonzero(np.concatenate(masks)), logprobs.full.device
         index = torch.from_numpy(self._trained).to(self._device)

@@ -32,8 +32,8 @@ def compute_logprobs(network: Network, batch: Sequence[Tokens], forward: Forward
 
 
 def accumulate_gradients(network: Network, batch: Sequence[Tokens], forward: Forward, loss: LossFunction) -> None:
-    for micro in _micro_batches(network, batch, forward):
-        logprobs = _reply_logprobs(network, micro, forward)
+    for micro in (each.trained_only(batch) for each in _micro_batches(network, batch, forward)):
+        logprobs = micro.for_all_tokens(_reply_logprobs(network, micro, forward))
         (loss(micro.samples, logprobs) if micro.samples else 0 * logprobs.full.sum()).backward()
 
 
