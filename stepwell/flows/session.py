@@ -53,7 +53,7 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         check_tracking(recipe, callbacks)
         callbacks.stage("Checking prompts and rewards")
         has_begun = bool(journal.starts.numbers())
-        claim.staged.preflight(try_rewards="quick", has_begun=has_begun, cluster_has_gpus=cluster.has_gpus())
+        found = claim.staged.preflight(try_rewards="quick", has_begun=has_begun, cluster_has_gpus=cluster.has_gpus())
         callbacks.stage("Starting Ray")
         roles = training_roles(recipe, has_validation="validation" in inputs.data)
         choice = choose_defaults(claim.staged, cluster.hardware(recipe), callbacks, roles, kept_defaults(journal))
@@ -63,6 +63,8 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
         write_roster(journal, [])
         callbacks.on_open(journal, claim.num_steps)
         views.enter_context(_logging_to(journal.logs / "driver.log"))
+        for warning in found.get("data_warnings", ()):
+            callbacks.warn(warning)
         if recipe.data_plane.backend == "mooncake":
             callbacks.warn(_OPEN_PORTS)
         if choice.summary:
