@@ -81,24 +81,17 @@ def evaluate(config: Recipe, overrides: str | None = None, model: str | Path | N
         recipe = recipe_of_flow_run(config, overrides)
         name_subflow(f"evaluate-{'-'.join(str(model or recipe.policy.model_name).split('/')[-2:])}")
         try:
-            with queued_if_deployed():
-                return _evaluate(recipe, model)
+            with queued_if_deployed(), stage_evaluation(recipe, model, stage_callback()) as staged:
+                return evaluate_in_flow(staged, stage_callback())
         except Skipped:
             return skipped()
-
-
-def _evaluate(recipe: Recipe, model: str | Path | None) -> Evaluation | LossEvaluation:
-    with stage_evaluation(recipe, model, stage_callback()) as staged:
-        return evaluate_in_flow(staged, stage_callback())
 
 
 def _standalone(config: Recipe, overrides: str | None = None, model: str | Path | None = None) -> Any:
     return launch_evaluation(lambda: (evaluate, evaluate_in_flow), recipe_of_call(config, overrides), model, Callback())
 
 
-def _skipped(stored: Any, config: Recipe, overrides: str | None = None, model: str | Path | None = None) -> Any:
-    if not stored:
-        return _evaluate(recipe_of_call(config, overrides), model)
+def _skipped(stored: Any, *_: Any, **__: Any) -> Any:
     PageLog().note(f"Skipping the evaluation of {stored['model']}, which has finished.")
     return LossEvaluation(**stored) if "metrics" in stored else Evaluation(**stored)
 

@@ -50,15 +50,7 @@ def _promote(run_dir: str | Path, alias: str, reason: str) -> str:
         return f"models:/{version.name}/{version.version}: {give_alias(client, version, alias, reason)}"
 
 
-def _skipped(_: None, run_dir: str | Path, alias: str, reason: str) -> str:
-    """An alias that has been moved on since then is not taken back."""
-    with _version_of(run_dir, alias) as (_client, version):
-        verdict = version.tags.get(f"stepwell.promotion.{alias}", "")
-    is_done = verdict.startswith("Promoted")
-    return f"models:/{version.name}/{version.version}: {verdict}" if is_done else _promote(run_dir, alias, reason)
-
-
-promote.standalone, promote.when_skipped = _promote, _skipped
+promote.standalone, promote.when_skipped = _promote, lambda verdict, *_, **__: verdict
 
 
 @contextmanager

@@ -1,32 +1,35 @@
 """What our flows do as stages of the user's own flow.
 
-On Retry, Prefect skips a subflow that has completed, and then fails for want of its result. Its own store of results is
-a folder on one machine. So a stage leaves its result with the parent's flow run, on the server.
+On Retry, Prefect runs a completed subflow again unless its result was persisted, which by default is to a folder on one
+machine, and it knows a subflow only by its place among the calls. So a stage leaves its result with the parent's flow
+run, on the server, under a digest of its parameters.
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import xxhash
-from prefect import Flow, get_client
+from prefect import Flow, Task, get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.context import FlowRunContext
-from prefect.exceptions import MissingResult
 from prefect.utilities.callables import get_call_parameters
-from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from stepwell.configs.secrets import redact, redact_overrides
 from stepwell.flows.prefect_client import UNREACHABLE, short_timeouts
 from stepwell.flows.reporting.ending import EndedEarly
-from stepwell.flows.retry import passing_retry_on, this_flow_run
+from stepwell.flows.retry import is_retry, passing_retry_on, this_flow_run
 from stepwell.tasks.callbacks import Callback
 
 terminal: ContextVar[Callback | None] = ContextVar("terminal", default=None)
 """Shows the progress of the stages, if their pipeline was started from a terminal."""
+_calls = Counter[tuple[object, int, str]]()
+"""How often each attempt at a flow run has made each call. A repeated call has a result of its own."""
 
 
 class StageFlow(Flow[..., Any]):
@@ -35,32 +38,31 @@ class StageFlow(Flow[..., Any]):
     standalone: Callable[..., Any] | None = None
     """Takes a call from outside of any flow, and provides the services that it needs."""
     when_skipped: Callable[..., Any]
-    """Runs in the parent, with the stored result or None and then the call's arguments, and gives the result.
-
-    Prefect knows a subflow only by its place among the calls, so without a stored result the work may be left to do.
-    """
+    """Runs in the parent, in place of a subflow. It takes the stored result and then the call's arguments."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        has_parent = FlowRunContext.get() is not None
-        if self.standalone and not has_parent:
+        parent = FlowRunContext.get()
+        if self.standalone and not parent:
             return self.standalone(*args, **kwargs)
         try:
-            return self._call_as_subflow(args, kwargs) if has_parent else super().__call__(*args, **kwargs)
+            return self._call_as_subflow(parent, args, kwargs) if parent else super().__call__(*args, **kwargs)
         except EndedEarly as end:
             return end.result
 
-    def _call_as_subflow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_as_subflow(self, parent: FlowRunContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own = {name: value for name, value in kwargs.items() if name not in ("wait_for", "return_state")}
         parameters = self.serialize_parameters(get_call_parameters(self.fn, args, own))
         call = f"{self.name} {xxhash.xxh3_64_hexdigest(json.dumps(parameters, sort_keys=True, default=str).encode())}"
-        try:
-            with passing_retry_on():
-                result = super().__call__(*args, **kwargs)
-        except MissingResult:
-            if (stored := _stored_result(call)) is not None:
-                return self.when_skipped(stored, *args, **own)
-            result = self.when_skipped(None, *args, **own)
-        if isinstance(result, BaseModel):
+        _calls[attempt := (this_flow_run().id, this_flow_run().run_count, call)] += 1
+        call, wants_state = f"{call} {_calls[attempt]}", kwargs.get("return_state")
+        if is_retry() and not wants_state and (stored := _stored_result(call)):
+            return self.when_skipped(stored, *args, **own)
+        if is_retry():  # each attempt numbers its calls apart, or one would take over the subflow of a skipped one
+            key = Task(name=self.name, fn=self.fn).task_key
+            parent.task_run_dynamic_keys.setdefault(key, this_flow_run().run_count * 10**6)
+        with passing_retry_on():
+            result = super().__call__(*args, **kwargs)
+        if not wants_state:
             _store_result(call, result)
         return result
 
@@ -86,8 +88,8 @@ def name_subflow(name: str) -> None:
             client.set_flow_run_name(run.id, name)
 
 
-def _store_result(call: str, result: BaseModel) -> None:
-    data = result.model_dump(mode="json")
+def _store_result(call: str, result: Any) -> None:
+    data = {"value": to_jsonable_python(result)}
     with suppress(*UNREACHABLE), short_timeouts(), get_client(sync_client=True) as client:
         client.create_artifact(
             ArtifactCreate(type="result", description=call, data=data, flow_run_id=this_flow_run().id)
@@ -98,5 +100,10 @@ def _stored_result(call: str) -> Any:
     wanted = ArtifactFilter(flow_run_id={"any_": [this_flow_run().id]}, type={"any_": ["result"]})
     with get_client(sync_client=True) as client:
         return next(
-            (each.data for each in client.read_artifacts(artifact_filter=wanted) if each.description == call), None
+            (
+                cast(Any, each.data)["value"]
+                for each in client.read_artifacts(artifact_filter=wanted)
+                if each.description == call
+            ),
+            None,
         )

@@ -74,9 +74,8 @@ def _skipped(
     stored: Any, config: Recipe | dict[str, Any], run_dir: str | Path | None = None, overrides: str | None = None
 ) -> RunResult:
     """The folder has the last word: it must still hold this recipe's run, and MLflow may yet lack some of it."""
-    if stored:
-        refuse_lost_run(run_dir := RunResult(**stored).run_dir, has_trained=True)
-        PageLog().note(f"Skipping the stage in {run_dir}, which has finished.")
+    refuse_lost_run(run_dir := RunResult(**stored).run_dir, has_trained=True)
+    PageLog().note(f"Skipping the stage in {run_dir}, which has finished.")
     return train_in_flow(recipe_of_call(config, overrides), run_dir, stage_callback(), time.monotonic(), resuming=True)
 
 
