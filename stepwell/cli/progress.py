@@ -121,7 +121,7 @@ def of_validation(validation: Validation) -> dict[str, str]:
 def _figures(metrics: dict[str, float], names: dict[str, str]) -> dict[str, str]:
     def shown(label: str, value: float) -> str:
         if label.endswith("accuracy"):
-            return f"{value:.1%}" if 0 <= value <= 1 else f"{value:.4g}"
+            return f"{value:.1%}" if 0 <= round(value, 6) <= 1 else f"{value:.4g}"
         return f"{value:.2f}" if label == "reward" else f"{value:.4f}"
 
     return {label: shown(label, metrics[name]) for label, name in names.items() if name in metrics}

@@ -76,7 +76,7 @@ def _build_recipe(
         layers.append(Layer(source, Path.cwd(), frozenset(_leaves(value, path)), nulls=nulls))
         _drop_optional_sections(settings, layers[-1])
     conflict = choose_algorithm(settings, layers)
-    if any(settings.get(name) is not None for name in schema.OPTIONAL_SECTIONS):
+    if any(key[0] in schema.OPTIONAL_SECTIONS for layer in layers for key in layer.keys):
         _leave_ranking_open(settings["checkpointing"], layers)
 
     def origin(path: Sequence[str]) -> Layer:

@@ -21,9 +21,10 @@ _ALWAYS = {
 def ranking_metrics(kind: str, reward_names: Iterable[str]) -> list[str]:
     """What a run of this kind, an algorithm or `distillation`, can be ranked by. The default comes first."""
     names = list(dict.fromkeys(reward_names))
+    is_offline = kind in ("sft", "dpo")
     if not names:
-        return list(_ALWAYS[kind])
-    sampled = [] if kind in ("sft", "dpo") else ["train/reward", *(f"train/rewards/{name}" for name in names)]
+        return [*_ALWAYS[kind], *([] if is_offline else ["validation/avg_length"])]
+    sampled = [] if is_offline else ["train/reward", *(f"train/rewards/{name}" for name in names)]
     return [*_WITH_REWARDS, *_ALWAYS[kind], *sampled]
 
 

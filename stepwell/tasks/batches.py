@@ -82,8 +82,18 @@ def refill(run: Run, step: int) -> KVBatchMeta:
 
 
 def samples_to_show(run: Run, batch: KVBatchMeta) -> list[ShownSample]:
-    """The first sample of each group, then the second of each, up to `logger.num_samples`."""
+    """The first sample of each group, then the second of each, up to `logger.num_samples`. Pairs stay together."""
+    if "chosen" in batch.columns:
+        return _pairs_to_show(run, batch.subset(range(len(batch))[: run.recipe.logger.num_samples]))
     episodes = batch.tags.get("episode", range(len(batch)))
     last_rows = {episode: i for i, episode in enumerate(episodes)}  # an episode is shown once, however many it has
     by_row = sorted(last_rows.values(), key=lambda i: batch.keys[i].row)
     return run.fleet.scorer.show(batch.subset(by_row[: run.recipe.logger.num_samples]))
+
+
+def _pairs_to_show(run: Run, batch: KVBatchMeta) -> list[ShownSample]:
+    """Each reply's text is labelled, as a transcript's turns are. A pair's first row is its chosen reply."""
+    return [
+        sample.model_copy(update={"completion": f"[{'rejected' if key.row else 'chosen'}] {sample.completion}"})
+        for key, sample in zip(batch.keys, run.fleet.scorer.show(batch), strict=True)
+    ]

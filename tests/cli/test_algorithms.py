@@ -125,7 +125,7 @@ def test_every_view_shows_the_run_s_own_figures(runs, output, monkeypatch, kind,
 def test_prefect_s_page_shows_both_replies_of_a_pair(runs):
     shown = page.summary(runs["dpo"])
     pair = next(each for each in ages.pairs("train") if each["prompt"] == runs["dpo"].seals[2].shown[0].prompt)
-    assert f"Chosen:   {pair['chosen']}" in shown and f"Rejected: {pair['rejected']}" in shown
+    assert f"[chosen] {pair['chosen']}" in shown and f"[rejected] {pair['rejected']}" in shown
 
 
 @pytest.mark.parametrize(

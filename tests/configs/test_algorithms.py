@@ -113,6 +113,8 @@ def test_checkpoints_are_ranked_by_a_metric_that_the_run_gives(load):
     assert ranking(Recipe(policy={"model_name": "a/b"}, data={"train": "x"}, sft={})) == ("validation/loss", False)
     assert ranking(override_recipe(load("dpo:"), ["checkpointing.metric_name=train/margin"])) == ("train/margin", True)
     assert ranking(load("sft:", "checkpointing.higher_is_better=true")) == ("validation/loss", True)
+    plain = ["distillation=null", "env.rewards=[math]", "checkpointing.metric_name=train/reward"]
+    assert ranking(override_recipe(load(KINDS["distillation"]), plain)) == ("train/reward", True)
     for text, metric in (("sft:", "train/margin"), ("dpo:", "validation/accuracy"), ("", "validation/loss")):
         with pytest.raises(BadInput, match="metric_name should be one that this run gives"):
             load(text or "env: {rewards: [math]}", f"checkpointing.metric_name={metric}")

@@ -5,7 +5,7 @@ policy:
   optimizer: {lr: 1.0e-5}
 dpo:
   batch_size: 8                   # pairs
-  max_num_steps: 25
+  max_num_steps: 20
   reference_policy_kl_penalty: 0.1   # beta
 data:
   train: train.jsonl              # one JSON object per line, with a prompt, a chosen and a rejected reply

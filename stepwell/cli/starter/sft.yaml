@@ -5,7 +5,7 @@ policy:
   optimizer: {lr: 5.0e-5}
 sft:
   batch_size: 8
-  max_num_steps: 25
+  max_num_steps: 20
 data:
   train: train.jsonl              # one JSON object per line, with `messages`; the assistant's are trained on
   validation: validation.jsonl

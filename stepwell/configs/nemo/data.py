@@ -15,7 +15,7 @@ _NAMED = {
     "gsm8k": ("openai/gsm8k:main", "train", None),
 }
 # Those whose rows SFT and DPO read as they are on the hub. NeMo RL's code reshapes the others.
-_NAMED_OFFLINE = {
+_NAMED_OFFLINE: dict[str, dict[str, tuple[str, str, str | None]]] = {
     "sft": {
         "openmathinstruct-2": _NAMED["openmathinstruct-2"],
         "tulu3_sft_mixture": ("allenai/tulu-3-sft-mixture:", "train", None),
@@ -23,8 +23,8 @@ _NAMED_OFFLINE = {
     "dpo": {"tulu3preference": ("allenai/llama-3.1-tulu-3-8b-preference-mixture:", "train", None)},
 }
 # Our settings for a row's columns, and NeMo RL's names for them.
-_COLUMNS = {"prompt_key": ("input_key",), "answer_key": ("output_key",)}
-_COLUMNS_OFFLINE = {
+_COLUMNS: dict[str, tuple[str, ...]] = {"prompt_key": ("input_key",), "answer_key": ("output_key",)}
+_COLUMNS_OFFLINE: dict[str, dict[str, tuple[str, ...]]] = {
     "sft": {"prompt_key": ("chat_key", "input_key"), "completion_key": ("output_key",)},
     "dpo": {name: (name,) for name in ("prompt_key", "chosen_key", "rejected_key")},
 }

@@ -4,7 +4,7 @@ policy:
   optimizer: {lr: 1.0e-5}
 dpo:
   batch_size: 8
-  max_num_steps: 30
+  max_num_steps: 20
   max_val_samples: 64
 data:
   train: ages-pairs

@@ -5,7 +5,7 @@ policy:
   generation: {max_new_tokens: 12}
 sft:
   batch_size: 8
-  max_num_steps: 30
+  max_num_steps: 20
   max_val_samples: 64
 data:
   train: ages

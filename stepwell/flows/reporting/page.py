@@ -1,7 +1,6 @@
 """A run's page in Prefect: a log line per step, progress, a summary and a link to MLflow."""
 
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any, Self
 from uuid import UUID
 
@@ -113,13 +112,8 @@ def summary(journal: Journal) -> str:
 
 
 def _samples(journal: Journal, step: int) -> Iterator[str]:
-    recipe, shown = recipe_of(last_start(journal)), journal.seals[step].shown
-    if recipe.dpo:  # a seal shows every pair's chosen reply before any rejected one
-        for chosen, rejected in zip_longest(shown[: recipe.dpo.batch_size], shown[recipe.dpo.batch_size :]):
-            pair = f"Prompt:   {chosen.prompt}\nChosen:   {chosen.completion}"
-            yield f"{pair}\nRejected: {rejected.completion}" if rejected else pair
-        return
-    for sample in shown:
+    recipe = recipe_of(last_start(journal))
+    for sample in journal.seals[step].shown:
         reward = "none" if sample.reward is None else f"{sample.reward:.3g}"
         text = f"Prompt: {sample.prompt}\nReply:  {sample.completion}"
-        yield f"{text}\nReward: {reward}" if recipe.has_rewards and not recipe.sft else text
+        yield f"{text}\nReward: {reward}" if recipe.has_rewards and not recipe.offline else text
