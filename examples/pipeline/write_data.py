@@ -11,9 +11,9 @@ HERE = Path(__file__).parent
 TEST_NAMES = "Albert Betty Colin Daisy Edgar Flora Gavin Hazel Irene Jacob Karen Louis Mabel Noah Pearl Simon"
 
 
-def weak_solver(prompt: str) -> str:
-    """It knows what a reply looks like, and does not read the question: it gives the first age."""
-    return re.findall(r"\d+", prompt)[0]
+def weak_solver(prompt: str, rng: random.Random) -> str:
+    """It knows what a reply looks like, and does not read the question: it guesses one of the three ages."""
+    return rng.choice(re.findall(r"\d+", prompt))
 
 
 def test_row(rng: random.Random) -> dict[str, str]:
@@ -28,7 +28,7 @@ def write(name: str, rows: list[dict[str, str]]) -> None:
 
 
 if __name__ == "__main__":
-    prompts = [row["prompt"] for row in ages.rows("train")[:256]]
-    write("demonstrations.jsonl", [{"prompt": prompt, "completion": weak_solver(prompt)} for prompt in prompts])
+    prompts, rng = [row["prompt"] for row in ages.rows("train")[:192]], random.Random("demonstrations")
+    write("demonstrations.jsonl", [{"prompt": prompt, "completion": weak_solver(prompt, rng)} for prompt in prompts])
     rng = random.Random("test")
     write("test.jsonl", [test_row(rng) for _ in range(300)])

@@ -84,6 +84,7 @@ def name_subflow(name: str) -> None:
     """A parent's graph shows each subflow by its name, which would be two random words."""
     context, run = FlowRunContext.get(), this_flow_run()
     if context and context.flow and run.parent_task_run_id and not (run.deployment_id or context.flow.flow_run_name):
+        run.name = name  # MLflow's run takes it from here
         with suppress(*UNREACHABLE), short_timeouts(), get_client(sync_client=True) as client:
             client.set_flow_run_name(run.id, name)
 

@@ -61,7 +61,7 @@ def train(config: Recipe, run_dir: Path | None = None, overrides: str | None = N
         recipe = recipe_of_flow_run(config, overrides)
         if folder := Path(run_dir) if run_dir else folder_of_flow_run(recipe.name):
             refuse_lost_run(folder)
-        name_subflow(folder.name if folder else recipe.name)
+        name_subflow("-".join(folder.absolute().parts[-2:]) if folder else recipe.name)
         try:
             with queued_if_deployed():
                 result = train_in_flow(recipe, folder, stage_callback(), time.monotonic(), resuming=is_retry())

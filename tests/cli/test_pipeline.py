@@ -52,6 +52,7 @@ def assert_done_once(folder, clean):
         ("sft", 1),
     ]
     assert client.get_model_version_by_alias("grpo", "champion").run_id == run_id
+    assert client.get_run(run_id).info.run_name == f"{folder.name}-grpo"
 
 
 @pytest.fixture(scope="module")
@@ -91,9 +92,9 @@ def test_retry_in_the_browser_skips_sft_and_goes_on_inside_grpo(tmp_path, tiny_m
         own = {"parent_flow_run_id": {"any_": [failed["id"]]}}
         stages = up.api("flow_runs/filter", flow_runs=own, sort="START_TIME_ASC")
         assert [(each["name"], each["state_name"]) for each in stages] == [
-            ("sft", "Completed"),
-            ("grpo", "Failed"),
-            ("grpo", "Completed"),
+            ("stages-sft", "Completed"),
+            ("stages-grpo", "Failed"),
+            ("stages-grpo", "Completed"),
             ("evaluate-stages-grpo", "Completed"),
             ("promote-to-champion", "Completed"),
         ]

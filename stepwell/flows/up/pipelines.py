@@ -34,7 +34,7 @@ def deploy_pipeline(
     with get_client(sync_client=True) as client:
         with suppress(ObjectNotFound):
             before = Registration.stored_in(client.read_deployment_by_name(f"{flow.name}/{name}"))
-            schedule = schedule or (before and before.schedule)
+            schedule = schedule or (before.schedule if before else None)
         description = f"Runs the flow in `{file}`."
         registration = Registration(
             description=description, name=name, schedule=schedule or ScheduleConfig(), owner=owner
