@@ -115,7 +115,7 @@ def test_dpo_equals_trl(tmp_path, models, family, overrides):
     project = assert_equals_trl(tmp_path, "dpo", models[family], ROWS["dpo"], overrides, DPO_METRICS, beta=0.02)
     first, last = project.journal.metrics_of(1), project.journal.metrics_of(STEPS)
     assert first["train/loss"] == pytest.approx(math.log(2), abs=1e-6) and first["train/accuracy"] == 0
-    assert last["train/accuracy"] == pytest.approx(1) and last["train/margin"] > 0
+    assert last["train/accuracy"] == 1 and last["train/margin"] > 0
 
 
 def test_dpo_with_averages_and_an_sft_term_equals_trl(tmp_path, models):

@@ -69,6 +69,8 @@ def _mean_metrics(backend: TrainerBackend, objective: Objective, calls: Sequence
     for name in dict(sums):
         count = len(calls) if name in ("loss", *objective.weighted_metrics) else tokens
         metrics[name] = sum(total for each, total in sums if each == name) / count
+        if name in objective.weighted_metrics:  # the weights are float32, and a share must not come out above 1
+            metrics[name] = float(f"{metrics[name]:.7g}")
     return metrics
 
 

@@ -62,7 +62,7 @@ class DpoObjective(Objective):
         def over_tokens(values: Tensor) -> Tensor:
             return (values / lengths).repeat_interleave(lengths.long(), output_size=len(batch.logprobs))
 
-        return over_tokens(losses), {name: over_tokens(values.detach()) for name, values in metrics.items()}
+        return over_tokens(losses), {name: over_tokens(values.detach().double()) for name, values in metrics.items()}
 
     def _rewards(self, batch: MicroBatch) -> Tensor:
         """Each reply's implicit reward: beta times its log-ratio to the starting model."""
