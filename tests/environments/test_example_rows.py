@@ -403,3 +403,34 @@ def test_every_kind_of_source_gives_sft_rows(tmp_path, monkeypatch):
     assert (hub.line, example_of(hub).tools) == (2, [wrapped(FIND)])
     assert example_of(gym) == Example(gym.columns["question"], [gym.columns["answer"]])
     assert example_of(ages) == Example(ages.columns["prompt"], [ages.columns["answer"]])
+
+
+NAN = float("nan")
+
+
+def test_an_empty_cell_from_pandas_is_not_trained_on_as_text(read):
+    (row,) = read("sft", {"instruction": "Q", "input": NAN, "output": "A"})
+    assert example_of(row) == Example("Q", ["A"])
+    for kind, row, problem in [
+        ("sft", {"prompt": "Q", "completion": NAN}, "has an empty reply"),
+        ("sft", {"messages": [Q, assistant(NAN)]}, "has an empty reply"),
+        ("dpo", PAIR | {"chosen": NAN}, "has no 'chosen'"),
+    ]:
+        with pytest.raises(BadInput, match=f"line 1: {problem}"):
+            read(kind, row)
+
+
+@pytest.mark.parametrize("flag", ["loss", "train", "training"])
+def test_other_trainers_flags_keep_a_turn_out_of_the_loss(read, flag):
+    (row,) = read("sft", {"messages": [Q, A | {flag: False}, Q2, A2 | {flag: True}]})
+    assert example_of(row).replies == [[A | {"weight": 0}, Q2, A2]]
+
+
+def test_a_conversation_with_an_empty_prompt_is_named(read):
+    with pytest.raises(BadInput, match="line 2: has an empty prompt"):
+        read("sft", {"messages": [S, user(""), A]}, {"messages": [user(None), A]})
+
+
+def test_a_row_of_another_shape_is_not_skipped_as_empty(read):
+    with pytest.raises(BadInput, match="line 2: has 'prompt', but the file's first row has 'messages'"):
+        read("sft", {"messages": [Q, A]}, {"prompt": "Q", "completion": "A"}, skip_untrainable_rows=True)

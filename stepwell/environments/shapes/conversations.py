@@ -1,5 +1,6 @@
 """Reads a conversation, in OpenAI's, ShareGPT's or HH-RLHF's spelling, into the form of `messages.py`."""
 
+import math
 import re
 from typing import Any
 
@@ -15,6 +16,8 @@ _ROLES = {
 }
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_TRAIN_FLAGS = ("weight", "loss", "train", "training")
+"""OpenAI's, ms-swift's and Axolotl's ways to keep a turn out of the loss, with 0 or false."""
 _FIELDS = "|".join(("role", "content", "from", "value", "tool_calls", "weight", *_REASONING))
 _AS_TEXT = re.compile(rf"""\s*\[?\s*\{{\s*["']({_FIELDS})["']\s*:""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""")
@@ -29,6 +32,13 @@ class NothingToTrain(BadRow):
 class NoReply(NothingToTrain):
     def __init__(self) -> None:
         super().__init__("has no assistant message")
+
+
+def without_nan(fields: dict[str, Any]) -> dict[str, Any]:
+    """pandas gives an empty cell as NaN, which would be trained on as the text "NaN"."""
+    if any(isinstance(value, float) and math.isnan(value) for value in fields.values()):
+        return {key: None if isinstance(each, float) and math.isnan(each) else each for key, each in fields.items()}
+    return fields
 
 
 def read_messages(value: Any) -> Messages | None:
@@ -51,7 +61,7 @@ def read_messages(value: Any) -> Messages | None:
             continue
         if is_padded is None:
             is_padded = any(isinstance(each, dict) and each.get("tool_calls", ...) is None for each in items)
-        _append(messages, item, is_padded)
+        _append(messages, without_nan(item), is_padded)
     return messages
 
 
@@ -131,7 +141,7 @@ def _append(messages: Messages, item: dict[str, Any], is_padded: bool) -> None:
             message["tool_calls"] = calls
         if item.get("weight") not in (None, 0, 1):
             raise BadRow(f"has a message whose `weight` is {item['weight']!r:.40}. Use 1 to train on it, or 0 not to.")
-        message |= {"weight": 0} if item.get("weight") == 0 else {}
+        message |= {"weight": 0} if 0 in map(item.get, _TRAIN_FLAGS) else {}
     last = messages[-1] if messages else {}
     # ShareGPT writes one turn's words and each of its calls as messages of their own.
     if name in _CALL_ROLES and calls and last.get("role") == role and last.get("weight") == message.get("weight"):

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from stepwell.environments.cells import BadRow, as_text, parse_cell
-from stepwell.environments.columns import ColumnReader
+from stepwell.environments.columns import ColumnReader, first_column, lookup
 from stepwell.environments.example_rows import as_conversation, store
 from stepwell.environments.examples import Example
 from stepwell.environments.messages import Messages
-from stepwell.environments.shapes.conversations import NothingToTrain, read_messages
+from stepwell.environments.shapes.conversations import NothingToTrain, read_messages, without_nan
 from stepwell.environments.shapes.tools import read_tools
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
@@ -23,7 +23,8 @@ class ExampleParser(ColumnReader, ABC):
     def read(self, columns: dict[str, Any]) -> tuple[Example, tuple[Any, Any, dict[str, Any]]]:
         """The example, and the values that the copy holds for it."""
         columns = self._stripped(columns)
-        example, answer = self._example(columns), self._answer(columns)
+        cells = without_nan(columns)
+        example, answer = self._example(cells), self._answer(cells)
         answers = [as_text(answer) if isinstance(answer, int | float) else answer] if self._answer_key else []
         if example.prompt is None or (answers and read_messages(answer)):
             answers = []
@@ -43,6 +44,13 @@ class ExampleParser(ColumnReader, ABC):
         if messages := read_messages(value):
             return messages
         if self._needs_prompt and (value in (None, []) or (isinstance(value, str) and not value.strip())):
+            if lookup(columns, str(self._prompt_key), ...) is ... and (
+                other := first_column(columns, (*CONVERSATION_KEYS, "prompt", "question", "instruction", "text"))
+            ):
+                raise BadRow(
+                    f"has {other!r}, but the file's first row has {self._prompt_key!r}, and decides the shape of all. "
+                    "Put each shape in a file of its own, and name their folder."
+                )
             raise NothingToTrain(f"has an empty {self._prompt_key!r}")
         prompt = self._text_prompt(value, columns)
         # Dolly's name for Alpaca's `input`.
@@ -73,6 +81,8 @@ class ExampleParser(ColumnReader, ABC):
         system = self._optional(columns, "system", "system_prompt")
         if isinstance(system, str) and system.strip() and (isinstance(prompt, str) or prompt[0]["role"] != "system"):
             prompt = [{"role": "system", "content": system}, *as_conversation(prompt, "user")]
+        if not (isinstance(prompt, str) or any(each["content"].strip() for each in prompt)):
+            raise NothingToTrain("has an empty prompt")
         # Beside a text prompt, `functions` is more often source code.
         tools = self._optional(columns, "tools") if isinstance(prompt, str) else self._optional(columns, *_TOOL_KEYS)
         if self._prompt_key == OPENAI_PROMPT:
