@@ -59,7 +59,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     command(
         "sweep", "sweep:sweep", "train every combination of key=a,b,c and rank them", "recipe", "overrides", "--run-dir"
     )
-    sub = command("eval", "evaluate:evaluate", "measure accuracy and pass@k", "model", "recipe", "overrides", "--json")
+    sub = command("eval", "evaluate:evaluate", "measure accuracy or loss", "model", "recipe", "overrides", "--json")
     sub.add_argument("-k", type=int, help="replies per prompt; one is greedy (default: as in the recipe's validation)")
     sub = command("export", "export:export", "write the model as it was after a step", "dir", "--step")
     sub.add_argument("-o", "--output", metavar="FOLDER", help="default: DIR/exports/step-N")

@@ -28,7 +28,10 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
     generation, usual = recipe.policy.generation, GenerationConfig()
     # The stop settings are held against the token that ends a trained reply.
     names = [name for name in GenerationConfig.model_fields if not name.startswith("stop_")]
-    if changed := [f"policy.generation.{name}" for name in names if getattr(generation, name) != getattr(usual, name)]:
+    changed = [f"policy.generation.{name}" for name in names if getattr(generation, name) != getattr(usual, name)]
+    if recipe.algorithm.val_num_generations_per_prompt > 1:
+        changed.append(f"{recipe.algorithm.section}.val_num_generations_per_prompt")
+    if changed:
         yield (
             f"{', '.join(changed)} {'have' if changed[1:] else 'has'} no effect on this run, which samples nothing. "
             "Replies are sampled only to validate, with env.rewards and data.validation."

@@ -162,3 +162,8 @@ def test_check_gives_a_pair_s_tokens(shown):
     ]
     assert chosen["prompt_ids"] == rejected["prompt_ids"] and chosen["is_generated"] == [True] * 4
     assert len(chosen["completion_ids"]) == 4 and "The rejected reply" in shown(rows, "dpo.batch_size=1")
+
+
+def test_replies_per_validation_prompt_are_warned_of_if_nothing_is_sampled(found):
+    (warning,) = found([SHORT], "sft.val_num_generations_per_prompt=4")["warnings"]
+    assert warning.startswith("sft.val_num_generations_per_prompt has no effect")
