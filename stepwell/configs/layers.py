@@ -56,6 +56,8 @@ def choose_algorithm(settings: dict[str, Any], layers: Sequence[Layer]) -> str |
     for name, defaults in schema.optional_defaults().items():
         if isinstance(settings.get(name), dict):
             settings[name] = merge(defaults, settings[name])
+    if not named and (run := layers[0].run) and (old := {"sft", "dpo"} & {key[0] for key in layers[0].keys}):
+        return keeps_its_algorithm(run, old.pop(), "grpo")
     first, *others = named or ["grpo"]
     if second := next((name for name in others if schema.ALGORITHM_OF[name] != schema.ALGORITHM_OF[first]), None):
         return _conflict(first, named[first], second, named[second])

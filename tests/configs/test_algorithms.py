@@ -139,3 +139,8 @@ def test_the_loss_decides_which_validations_can_be_compared(load):
     others = [["dpo.reference_policy_kl_penalty=1"], ["dpo.sft_loss_weight=1"], ["dpo=null", "sft={}"]]
     methods = [validation_method(load("dpo:", *overrides), START.inputs) for overrides in same + others]
     assert methods[0] == methods[1] and len(set(methods)) == 4
+
+
+def test_dropping_a_stored_run_s_algorithm_is_refused_with_the_way_to_go_on(load):
+    with pytest.raises(BadInput, match=r"(?s)runs/a trains with sft.*stepwell train RECIPE policy.model_name=runs/a"):
+        override_recipe(load("sft:"), ["sft=null", "env.rewards=[exact_match]"], run="runs/a")
