@@ -27,6 +27,7 @@ def status(args: Namespace) -> None:
         "Step": report["step"],
         "Fingerprint": report["fingerprint"],
         "Exact": "yes" if report["exact"] else f"no: {report['inexact_because']}",
+        "Parent": report["parent"] and printable("{folder}, step {step}".format_map(report["parent"])),
         "MLflow run": mlflow["run_id"] and f"{mlflow['run_id']} in {mlflow['tracking_uri']}",
         "Prefect run": report["prefect"]["flow_run_id"],
     }

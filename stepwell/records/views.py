@@ -11,6 +11,7 @@ from stepwell.configs.layers import algorithm_in
 from stepwell.records import files, lock
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.journal import DamagedRecord, Journal, encode_record, read_record
+from stepwell.records.lineage import parent_of
 from stepwell.records.rollouts import rollouts as rollouts
 from stepwell.records.schema import Record
 
@@ -105,6 +106,7 @@ def status(journal: Journal) -> dict[str, Any]:
         "fingerprint": commit and commit.fingerprint,
         "exact": inexact is None,
         "inexact_because": inexact,
+        "parent": parent.model_dump() if (parent := parent_of(journal)) else None,
         "workers": [worker.model_dump() for worker in workers],
         "recoveries": [recovery.model_dump(exclude={"time"}) for recovery in journal.recoveries.all_intact()],
         "mlflow": {"tracking_uri": mlflow and mlflow.address, "run_id": mlflow and mlflow.id},

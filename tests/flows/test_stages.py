@@ -11,6 +11,7 @@ from prefect import flow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepwell
+from stepwell.cli.main import main
 from stepwell.configs.loader import load_recipe
 from stepwell.configs.policy import PolicyConfig
 from stepwell.errors import BadInput
@@ -64,13 +65,15 @@ def labels(journal):
     return [[line.get_label() for line in axes.lines] for axes in draw(journal).axes[:-1]]
 
 
-def test_a_run_starts_from_a_folder_with_its_template_and_stays_pinned_to_that_model(sft, parent, project, prefect):
+def test_a_run_starts_from_a_folder_with_its_template_and_stays_pinned_to_it(sft, parent, project, prefect, capsys):
     recipe = project.recipe(*SHORT, f"policy.model_name={parent.folder}")
     train(recipe, project.run_dir)
     child, weights = project.journal, (sft.journal.model / "model.safetensors").read_bytes()
     assert (child.starting_model / "model.safetensors").read_bytes() == weights
     assert first_prompt(child, 1).startswith("user: What is")
     assert (parent_of(child).folder, parent_of(child).step, parent_of(parent)) == (str(parent.folder), 2, None)
+    assert project.status()["parent"]["folder"] == str(parent.folder)
+    assert main(["status", str(child.folder)]) == 0 and f"{parent.folder}, step 2" in capsys.readouterr().out
     client, run_id = mlflow_of(child)
     tags, parent_id = client.get_run(run_id).data.tags, mlflow_of(parent)[1]
     assert (tags["mlflow.parentRunId"], tags["stepwell.started_from"]) == (parent_id, str(parent.folder))

@@ -65,7 +65,7 @@ class ExampleWriter:
             raise RunFailed(f"{self._inputs.data[split].source_of(row)}, line {row.line}: {error}") from None
 
     def _as_columns(self, row: Row, group: TokenizedGroup) -> Columns:
-        columns = {
+        columns: Columns = {
             "row": [asdict(replace(row, columns={}))],  # the other columns have its text
             "prompt": [group.prompt],
             "prompt_ids": [np.array(group.prompt_ids, np.int32)],
