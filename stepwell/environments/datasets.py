@@ -212,8 +212,8 @@ def _split_off_validation(
     """Spools the rows to disk, since the size of the validation split depends on their number."""
     with tempfile.TemporaryFile(dir=folder) as spool, tempfile.TemporaryFile(dir=folder) as hashes:
         total = 0
-        for line, content, (prompt, answer, *_) in rows:
-            parts = split_key(prompt, answer) if isinstance(prompt, dict) else (prompt, answer)
+        for line, content, (prompt, answer, columns, *_) in rows:
+            parts = split_key(prompt, answer, columns) if isinstance(prompt, dict) else (prompt, answer)
             texts = [part if isinstance(part, str) else _JSON.encode(part) for part in parts]
             hashes.write(xxhash.xxh3_64_digest("\0".join(texts).encode()))
             spool.write(b"%s%s\n" % (line, content))

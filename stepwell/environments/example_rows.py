@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from stepwell.environments.columns import ANSWER_KEYS, first_column
 from stepwell.environments.examples import Example
 from stepwell.environments.messages import Messages
 from stepwell.environments.rows import Row
@@ -33,12 +34,15 @@ def store(example: Example, answers: list[Any]) -> tuple[dict[str, Any], list[An
     return stored, [] if answers and answers[0] == _text(example.replies[0]) else answers
 
 
-def split_key(stored: dict[str, Any], answers: list[Any]) -> tuple[Any, Any]:
+def split_key(stored: dict[str, Any], answers: list[Any], columns: dict[str, Any]) -> tuple[Any, Any]:
     """What decides whether a row is held out. For SFT it is as for GRPO, so that two stages hold out the same rows."""
     example = Example(**stored)
     if example.prompt is None:
         return "", example.replies[0]
-    return (example.prompt, None) if len(example.replies) > 1 else _prompt_and_answer(example, answers)
+    has_no_answer = (
+        not answers and first_column(columns, ("completion", "response")) and not first_column(columns, ANSWER_KEYS)
+    )
+    return (example.prompt, None) if len(example.replies) > 1 or has_no_answer else _prompt_and_answer(example, answers)
 
 
 def as_conversation(turns: str | Messages, role: str) -> Messages:

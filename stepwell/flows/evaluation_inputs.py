@@ -12,6 +12,7 @@ from stepwell.configs.policy import LoraConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput
 from stepwell.flows.inputs import Staged, find_model, stage_inputs
+from stepwell.records.journal import Journal
 from stepwell.records.schema import ModelInfo
 from stepwell.tasks.callbacks import Callback
 from stepwell.workers.cluster.roles import RoleName, sampling_roles, training_roles
@@ -50,16 +51,22 @@ def stage_evaluation(recipe: Recipe, model: str | Path | None, callback: Callbac
         own = own.without_trainer().model_copy(update={"distillation": own.distillation, "data": own.data})
         own = _with_policy(own, backend=recipe.policy.backend)
     with stage_inputs(recipe if compares_with_start(recipe) else own, callback) as staged:
-        yield _against_start(staged, find_model(own)) if compares_with_start(recipe) else staged
+        yield _against_start(staged, find_model(own), callback) if compares_with_start(recipe) else staged
 
 
-def _against_start(staged: Staged, model: ModelInfo) -> Staged:
+def _against_start(staged: Staged, model: ModelInfo, callback: Callback) -> Staged:
     """With LoRA, the trainer would take its own weights for the reference."""
     start = staged.inputs.model
     if _vocabulary_size(model) != _vocabulary_size(start):
         raise BadInput(
             f"{model.name} has another vocabulary than {start.name}, the reference of DPO's loss. "
             "Name the model that it was trained from with policy.model_name=NAME."
+        )
+    made_by = Journal(Path(model.origin.folder)).starts.last_intact() if model.origin else None
+    if made_by and "dpo" in made_by.recipe and made_by.inputs.model.revision != start.revision:
+        callback.warn(
+            f"{model.name} was trained against other weights than those now in {start.name}, so these figures differ "
+            "from its run's. For that run's reference, set policy.model_name to a copy of its starting model."
         )
     recipe = _with_policy(staged.recipe, lora=LoraConfig(), worker_extension_cls=_EVALUATED_TRAINER)
     return replace(staged, recipe=recipe.model_copy(update={"extra": model.model_dump(mode="json")}))

@@ -368,6 +368,19 @@ def test_sft_holds_out_the_rows_that_grpo_does(read, make):
     assert len(kept[0]) == 30
 
 
+def test_the_completions_of_one_prompt_stay_on_the_side_that_grpo_gives_it(read, tmp_path):
+    rows = [{"prompt": f"Q{n % 10}", "completion": f"A{n}"} for n in range(30)]
+    kept = [[row.prompt for row in read(kind, *rows, split_validation_size=9)] for kind in ("grpo", "sft")]
+    assert kept[0] == kept[1] and len(set(kept[1])) == 7
+    assert {row.prompt for row in Dataset(tmp_path, "validation")}.isdisjoint(kept[1])
+
+
+def test_a_row_s_own_template_arguments_are_named_as_unread(read):
+    read("sft", {"messages": [Q, A]}, {"messages": [Q, A], "chat_template_kwargs": {"enable_thinking": False}})
+    (warning,) = read.warnings
+    assert "line 2: has `chat_template_kwargs`" in warning and "policy.tokenizer.chat_template_kwargs" in warning
+
+
 def test_the_pairs_of_one_prompt_stay_on_one_side_of_the_split(read, tmp_path):
     train = read(
         "dpo", *({**PAIR, "prompt": f"Q{n % 10}", "chosen": f"A{n}"} for n in range(30)), split_validation_size=9

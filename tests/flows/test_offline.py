@@ -5,11 +5,12 @@ from functools import cache
 import pytest
 
 from stepwell.errors import BadInput
+from stepwell.flows.evaluation_inputs import stage_evaluation
 from stepwell.flows.prefect_client import using
 from stepwell.records import views
 from stepwell.records.batches import Batches
 from tests.flows.offline import ROWS, WITH_REWARDS, assistant, offline_project, user
-from tests.inprocess import Fault, train
+from tests.inprocess import Fault, Runtime, train
 from tests.optional import require
 from tests.project import final_state, mlflow_steps
 
@@ -130,3 +131,10 @@ def test_a_trainer_with_a_grpo_loss_of_its_own_is_refused(tmp_path, tiny_model):
     code = "import stepwell\nclass Own(stepwell.TrainerWorker):\n    def loss(self, inputs): return -inputs.logprobs"
     with pytest.raises(BadInput, match="Own replaces `loss`, which is GRPO's"):
         train(project.recipe(f"policy.worker_extension_cls={project.write('own.py', code)}:Own"), project.run_dir)
+
+
+def test_evaluating_a_dpo_run_against_another_reference_than_its_own_warns(unbroken):
+    run, runtime = unbroken("dpo"), Runtime([])
+    for overrides in ([], [f"policy.model_name={unbroken('sft').run_dir}"]):
+        with stage_evaluation(run.recipe(*overrides), run.run_dir, runtime):
+            assert ["trained against other weights" in each for each in runtime.warnings] == [True] * len(overrides)

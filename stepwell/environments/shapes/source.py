@@ -54,6 +54,7 @@ class ExampleSource:
         self._make_parser = SftParser if kind == "sft" else DpoParser
         self._parser: parser.ExampleParser | None = None
         self._file, self._rows, self._skipped, self._doubtful = "", 0, _Tally(), _Tally()
+        self._with_arguments = _Tally()
         usual = (*parser.CONVERSATION_KEYS, *parser.REPLY_KEYS, *parser.CHOSEN_KEYS, *parser.REJECTED_KEYS)
         named = (settings.completion_key, settings.chosen_key, settings.rejected_key)
         self.column_names = column_names(settings, *usual, *named, "text", "context", "completions")
@@ -63,6 +64,8 @@ class ExampleSource:
         if not self._parser or file != self._file:
             self._file, self._parser = file, self._make_parser(self._settings, self._section, columns)
         self._rows += 1
+        if columns.get("chat_template_kwargs"):
+            self._with_arguments.add(file, line, "has `chat_template_kwargs`")
         try:
             example, stored = self._parser.read(columns)
             if doubt := _doubt(example):
@@ -85,6 +88,10 @@ class ExampleSource:
             raise BadInput(f"{skipped}. No row has anything to train on. Check the columns that {self._section} names.")
         if skipped.rows:
             warn(f"{skipped.rows:,} of {self._rows:,} rows have nothing to train on, and are left out: {skipped}.")
+        if self._with_arguments.rows:
+            warn(
+                f"{self._with_arguments}. That column is not read: all rows get policy.tokenizer.chat_template_kwargs."
+            )
         share = f"{doubtful.rows:,} of {self._rows:,} pairs"
         if doubtful.rows > _MAX_DOUBTFUL_SHARE * self._rows:
             raise BadInput(f"{doubtful}. That is {share}, over {_MAX_DOUBTFUL_SHARE:.0%}. {self._remedy('them')}")
