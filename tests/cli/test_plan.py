@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def quickly(monkeypatch):
-    monkeypatch.setattr(plan, "_measure", lambda recipe: read_shape(plan.config_folder(recipe.policy), recipe.policy))
+    monkeypatch.setattr(plan, "_measure", lambda policy: read_shape(plan.config_folder(policy), policy))
 
 
 def test_it_fetches_only_the_config_needs_no_data_and_imports_no_torch(tmp_path):

@@ -108,7 +108,7 @@ def test_start_from_the_form_fail_retry_and_compare_in_mlflow(up, page, clean):
     artifacts = up.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}, "key": {"exists_": True}})
     data = {artifact["key"]: artifact["data"] for artifact in artifacts}
     assert len(artifacts) == 3 and data["progress"] == 100 and journal.seals[4].shown[0].prompt in data["summary"]
-    lines = [log["message"] for log in up.api("logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})]
+    lines = [log["message"] for log in up.logs_of(flow_run, "step 4/4: reward")]
     assert sum(line.startswith("step ") and "/4: reward" in line for line in lines) == 4
     assert sum("Finished in state" in line for line in lines) <= 2
     assert "step 4/4" in (journal.logs / "driver.log").read_text()

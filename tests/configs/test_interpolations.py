@@ -72,7 +72,7 @@ def test_references_inside_each_other_are_refused_past_a_depth(recipe, reader):
 
 
 def test_convert_computes_only_with_numbers_of_a_sane_size(recipe):
-    values, unresolved = read(
+    _, values, unresolved = read(
         recipe(text="${mul:ab,3}", items=["${mul:[1],3}"], huge="${mul:1e200,2}", fine="${mul:${grpo.seed},3}")
     )
     assert values["extra.fine"] == 3 and set(unresolved) == {"extra.text", "extra.items", "extra.huge"}

@@ -2,7 +2,6 @@
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   optimizer: {lr: 3.0e-5}
-  scheduler: {name: linear}
   generation: {max_new_tokens: 16}
 distillation:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
