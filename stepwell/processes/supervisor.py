@@ -24,6 +24,7 @@ from stepwell.processes.leases import Lease, kill_until_gone, leased
 from stepwell.records import lock
 
 _PR_SET_CHILD_SUBREAPER = 36
+_EXIT_S = 5
 
 
 class Service:
@@ -42,7 +43,7 @@ class Service:
             self._lease = stack.enter_context(leased(scratch))
             self.name, self._log, self._env = name, log, {**env, self._lease.marker: "1"}
             self._command = [sys.executable, "-P", "-m", __name__, str(grace_s), str(self._lease.file), *command]
-            self._supervisor = self._start()
+            self._grace_s, self._supervisor = grace_s, self._start()
             self._cleanup = stack.pop_all()
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -67,7 +68,11 @@ class Service:
             self._wait_for_exit()
 
     def _wait_for_exit(self) -> None:
-        self._supervisor.communicate()
+        try:
+            self._supervisor.communicate(timeout=self._grace_s + _EXIT_S)
+        except subprocess.TimeoutExpired:  # it is frozen
+            self._supervisor.kill()
+            self._supervisor.communicate()
         if self._supervisor.returncode:  # the supervisor was killed before it could end its descendants
             self._lease.end_processes()
 

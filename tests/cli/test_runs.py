@@ -71,11 +71,9 @@ def test_embedded_services_stay_on_loopback_report_nothing_and_leave_no_process(
     assert still_running(unbroken.processes) == []
 
 
-def test_the_driver_never_imports_torch(unbroken):
+def test_torch_is_imported_once_and_not_by_the_driver(unbroken):
     importers = {int(line.split()[1]) for line in (unbroken.folder / "spy.log").read_text().splitlines()}
-    pids = {worker["role"]: worker["pid"] for worker in unbroken.live_status["workers"]}
-    assert pids["trainer"] in importers
-    assert not importers & {unbroken.driver.pid, pids["scorer"], pids["store"]}
+    assert len(importers) == 1 and importers <= {process.pid for process in unbroken.processes}  # the fork server
 
 
 def test_a_live_run_reports_its_workers_and_refuses_a_second_driver(unbroken):
@@ -180,22 +178,26 @@ def test_the_driver_is_killed_and_then_asked_to_stop(paced, unbroken, prefect, s
     assert tasks and not [task.name for task in tasks if task.state and task.state.is_running()]
 
 
-@pytest.mark.parametrize("victim", ["gcs_server", pytest.param("raylet", marks=pytest.mark.extended)])
-def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_until_ray_itself_dies(paced, unbroken, victim):
-    """With its supervisor killed first, and on a file system whose locks are those of NFS."""
+def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_and_outlasts_its_own_ray(paced, unbroken):
+    """With Ray's supervisor killed first, and on a file system whose locks are those of NFS."""
     paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
-    settings = "grpo.max_num_steps=99", "env.rewards=[rewards.py:score]"  # this project's, which heeds its `hold`
-    driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", *settings)
-    paced.wait_for_step(12, driver)
-    paced.write("hold")  # quick calls need no GCS, so the run could otherwise reach its end
-    assert paced.journal.commits[12].fingerprint == unbroken.journal.commits[12].fingerprint
-    assert "is in use" in paced.cli("resume", "run", expect=2)
-    processes = still_running(descendants(driver))
-    (supervisor,) = [process for process in processes if "stepwell.processes.supervisor" in process.cmdline()]
-    supervisor.kill()
-    next(process for process in processes if process.name() == victim).kill()
+    driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "env.rewards=[rewards.py:score]")
+    processes = []
+    for victim in ("gcs_server", "raylet"):
+        paced.wait_for_step(max(11, paced.journal.commits.last_number()) + 1, driver)
+        paced.write("hold")
+        running = still_running(descendants(driver))
+        if not processes:
+            assert "is in use" in paced.cli("resume", "run", expect=2)
+            next(each for each in running if "stepwell.processes.supervisor" in each.cmdline()).kill()
+        processes += running
+        next(each for each in running if each.name() == victim).kill()
+        wait_until(lambda running=running: not [each for each in still_running(running) if each.name() == "raylet"])
+        (paced.folder / "hold").unlink()
+        wait_until(lambda running=running: paced.pid_of("store") not in {each.pid for each in running})
     output = driver.communicate()[0]
-    assert driver.returncode == 1 and f"To go on: stepwell resume {paced.run_dir}" in output, output
-    assert re.search(r"error: .*Ray cluster", output) and "Ray cluster" in paced.status()["message"]
-    assert not [process for process in still_running(processes) if process.name().startswith("ray")]
+    assert driver.returncode == 0 and "Traceback" not in output, output
+    assert final_state(paced.run_dir) == final_state(unbroken.run_dir)
+    causes = [each["cause"] for each in paced.status()["recoveries"] if each["role"] == "ray"]
+    assert causes == ["the run's own Ray cluster died"] * 2
     wait_until(lambda: not still_running(processes))

@@ -58,7 +58,7 @@ class TwoNodes:
 
     def __init__(self, lan, project, *settings):
         self.project, self.head, self.second = project, lan.add_host(), lan.add_host(project.folder)
-        lan.start_ray(self.head)
+        self.head_node = lan.start_ray(self.head)
         self.second_node = lan.start_ray(self.second, self.head)
         project.env, project.prefix = RAY, self.head.enter(project.folder)
         settings += (f"cluster.address={self.head.address}:6379", "recovery.deadlines.placement=200")
@@ -94,6 +94,18 @@ def test_a_run_on_two_nodes_outlasts_a_killed_rank_and_a_lost_node(tmp_path, tin
         lan.start_ray(lan.add_host(run.project.folder), run.head)
         causes = run.causes_after_ending_as(unbroken, "trainer")
     assert len(causes) == 4 and "with its group" in causes[0] and "died" in causes[1], causes
+
+
+@pytest.mark.extended
+def test_a_run_joins_its_cluster_again_once_that_was_started_anew(tmp_path, tiny_model, unbroken):
+    with Lan() as lan:
+        run = TwoNodes(lan, with_extension(tmp_path, tiny_model))
+        assert all("fork_server" in " ".join(each.parent().cmdline()) for each in run.workers("trainer"))
+        run.second_node.__exit__()
+        run.head_node.__exit__()
+        lan.start_ray(run.head)
+        lan.start_ray(run.second, run.head)
+        assert len(run.causes_after_ending_as(unbroken, "ray")) == 1
 
 
 @pytest.mark.extended

@@ -15,7 +15,7 @@ from stepwell.records.views import WorkerInfo
 from stepwell.workers.actors.base import GpuWorker, Worker, WorkerSetup
 from stepwell.workers.cluster.handles import Call, Pending, WorkerGroup
 from stepwell.workers.cluster.roles import MODEL_ROLES, ROLES, RoleName, log_name
-from stepwell.workers.cluster.runtime import Actor, Outcome, Runtime, Unanswered, Unexpected
+from stepwell.workers.cluster.runtime import Actor, ClusterLost, Outcome, Runtime, Unanswered, Unexpected
 from stepwell.workers.cluster.wiring import form_process_group, form_store
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Fleet:
             return
         self.all_answer(*roles)
         if any(member.failure for member in self._of(*roles)):
-            self._runtime.replace_lost_nodes()
+            self._replace_lost_nodes(may_restart=len(roles) == len(self.sizes))
             self.all_answer(*roles)  # a lost node's other workers are known by now
         for role in roles:
             self._fail_its_group(role)
@@ -163,6 +163,18 @@ class Fleet:
             return Pending(futures, partial(self._wait, futures, deadline or role))
 
         return WorkerGroup(self.sizes.get(role, 0), submit)
+
+    def _replace_lost_nodes(self, *, may_restart: bool) -> None:
+        try:
+            self._runtime.replace_lost_nodes()
+        except ClusterLost as error:
+            if not may_restart:  # the caller counts on the other workers' state
+                raise
+            noticed = min(member.failure.noticed for member in self._of() if member.failure)
+            self._replaced.append(Failure(error.role, str(error), noticed))
+            for member in self._of():
+                member.failure = Failure(member.role, f"the {member.role} was lost with Ray", noticed, True)
+            self._runtime.restart()
 
     def _vacate_gpus(self) -> None:
         """A replacement needs the whole GPU while it starts."""

@@ -5,21 +5,32 @@ import os
 import secrets
 import signal
 import sys
-import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from stepwell.configs.operations import ClusterConfig
+from stepwell.configs.operations import ClusterConfig, DeadlinesConfig
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
-from stepwell.errors import BadInput
+from stepwell.errors import BadInput, RunFailed
 from stepwell.processes.supervisor import Service
+from stepwell.workers.cluster.fork_server import socket_folder
 from stepwell.workers.cluster.hardware import Hardware
-from stepwell.workers.cluster.ray_gcs import check_port_open, connecting, disconnected
+from stepwell.workers.cluster.ray_gcs import (
+    STARTS,
+    check_port_open,
+    connecting,
+    connection,
+    despite_lost_clusters,
+    disconnected,
+    refuses_connections,
+)
 
+_START_S = 60
 _ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray uploads the current folder under `uv run`
 _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
@@ -42,7 +53,7 @@ class RayCluster:
         self._already_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._has_connected = False
         self._head: tuple[Service, Path] | None = None
-        self._cleanup = ExitStack()
+        self._head_process, self._connection = ExitStack(), ExitStack()
 
     @property
     def is_private(self) -> bool:
@@ -52,16 +63,12 @@ class RayCluster:
         os.environ.update(_ANY_CLUSTER)
         if self.is_private:
             os.environ.update(_PRIVATE_CLUSTER)
-            # Ray puts sockets here, whose paths may not be longer than about 100 bytes.
-            short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
-            folder = Path(tempfile.mkdtemp(prefix="stepwell-", dir=short))
-            command = [sys.executable, "-P", "-m", "stepwell.workers.cluster.ray_head", str(folder)]
-            head = Service("Ray", command, os.environ, folder / "head.log", grace_s=0, scratch=folder)
-            self._head = self._cleanup.enter_context(head), folder / "address"
+            self._start_head()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        with self._head_process:
+            self._connection.close()
 
     def connect(self) -> None:
         import ray
@@ -72,16 +79,14 @@ class RayCluster:
             return
         address, options = str(self._address), init_options(is_private=self.is_private)
         if self._head:
-            head, address_file = self._head
-            head.wait_until(address_file.exists)
-            address = address_file.read_text()
-        self._cleanup.callback(disconnected)
-        self._cleanup.callback(ray.shutdown)
+            address = self._address_of_head()
+        self._connection.callback(disconnected)
+        self._connection.callback(ray.shutdown)
         try:
             if address.startswith("ray://"):
                 raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
             check_port_open(address)
-            with _keeping_sigterm_handler(), connecting(redact(address), is_private=self.is_private):
+            with _keeping_sigterm_handler(), connecting(redact(address), self._reconnect, is_private=self.is_private):
                 ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
         except RuntimeError as error:
             cause = " ".join(str(error).split())
@@ -98,13 +103,54 @@ class RayCluster:
         self.connect()
         from stepwell.workers.cluster.ray_placement import node_gpus
 
-        return any(node_gpus(is_private=False))
+        return any(despite_lost_clusters(partial(node_gpus, is_private=False), DeadlinesConfig().placement))
 
     def hardware(self, recipe: Recipe) -> Hardware:
         self.connect()
         from stepwell.workers.cluster.ray_placement import find_hardware
 
-        return find_hardware(recipe, is_private=self.is_private)
+        find = partial(find_hardware, recipe, is_private=self.is_private)
+        return despite_lost_clusters(find, recipe.recovery.deadlines.placement)
+
+    def _start_head(self) -> None:
+        folder = socket_folder()
+        command = [sys.executable, "-P", "-m", "stepwell.workers.cluster.ray_head", str(folder)]
+        head = Service("Ray", command, os.environ, folder / "head.log", grace_s=0, scratch=folder)
+        self._head = self._head_process.enter_context(head), folder / "address"
+
+    def _address_of_head(self, starts_left: int = STARTS - 1) -> str:
+        assert self._head
+        head, file = self._head
+        try:
+            head.wait_until(file.exists, _START_S)
+            if refuses_connections(address := file.read_text()):
+                raise RunFailed("the run's own Ray cluster died as it started.")
+        except RunFailed:
+            if not starts_left:
+                raise
+            self._head_process.close()
+            self._start_head()
+            return self._address_of_head(starts_left - 1)
+        return address
+
+    def _reconnect(self, patience_s: float) -> None:
+        """A private cluster is started anew, once all its processes have ended. The user's is waited for."""
+        cause, deadline = connection().lost, time.monotonic() + patience_s
+        while True:
+            self._head_process.close()  # first, because Ray's shutdown would wait for a frozen raylet
+            if self.is_private:
+                self._start_head()
+            self._connection.close()
+            self._has_connected = False
+            try:
+                return self.connect()
+            except BadInput:
+                if time.monotonic() > deadline:
+                    raise RunFailed(
+                        f"{cause}, and no Ray cluster was back within recovery.deadlines.placement "
+                        f"({patience_s:g} s). Start the cluster again."
+                    ) from None
+                time.sleep(1)
 
 
 def _cannot_join(address: str, cause: str, remedy: str) -> BadInput:

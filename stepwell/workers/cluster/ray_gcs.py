@@ -1,4 +1,4 @@
-"""Calls to Ray's GCS (its global control store), with a timeout.
+"""The driver's connection to Ray: calls to its GCS (global control store) with a timeout, and the loss of the cluster.
 
 Once the GCS is gone, Ray's own calls block without letting signals through, and after a minute Ray ends the whole
 process without a word. So that minute is lifted, and the calls are made from a thread that can be left behind.
@@ -15,49 +15,69 @@ from typing import ParamSpec, TypeVar
 
 from stepwell.errors import RunFailed
 from stepwell.processes.environment import temporary_environment
+from stepwell.workers.cluster.runtime import ClusterLost
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _RECONNECT_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"
 _NEVER_S = 10**6
-
-
-class ClusterLost(RunFailed):
-    pass
+_TICKS_PER_S = 4
+STARTS = 3
+"""How often in a row a cluster may be lost as it starts."""
 
 
 @dataclass
-class _Connection:
+class Connection:
     address: str = ""
     is_private: bool = False
     """Nothing restarts a private cluster's GCS. A user's cluster may restart its own."""
-    timeout_s: int = 60
+    timeout_s: float = 60
+    reconnect: Callable[[float], None] | None = None
+    """Replaces this connection within so many seconds. None if the user's program made it."""
     lost: str | None = None
-    """The error message, once the GCS has stopped answering."""
+    """The cause, once the cluster is given up. Nothing that was made through this connection may be used then."""
+
+    def lose(self, cause: str) -> ClusterLost:
+        self.lost = self.lost or cause
+        return ClusterLost(self.lost)
+
+    def replace(self, patience_s: float) -> None:
+        if not self.reconnect:
+            raise RunFailed(f"{self.lost}. Start the cluster, and call ray.init again.")
+        self.reconnect(patience_s)
 
 
-_connection = _Connection()
+_connection = Connection()
 """Global, because Ray has one connection per process."""
 
 
+def connection() -> Connection:
+    return _connection
+
+
 @contextmanager
-def connecting(address: str, *, is_private: bool) -> Iterator[None]:
+def connecting(address: str, reconnect: Callable[[float], None], *, is_private: bool) -> Iterator[None]:
     """Wraps `ray.init`: lifts Ray's reconnect timeout, and makes its value the timeout of `ask_gcs`."""
     global _connection
-    _connection = _Connection(address, is_private, int(os.environ.get(_RECONNECT_TIMEOUT) or _Connection.timeout_s))
-    with temporary_environment({_RECONNECT_TIMEOUT: str(_NEVER_S)}):
+    timeout_s = int(os.environ.get(_RECONNECT_TIMEOUT) or Connection.timeout_s)
+    # Ray ends a process whose raylet is dead. Without this pid, it takes any child of process 1 for such a one.
+    with temporary_environment({_RECONNECT_TIMEOUT: str(_NEVER_S), "RAY_RAYLET_PID": str(os.getpid())}):
         yield
+    _connection = Connection(address, is_private, timeout_s, reconnect)
 
 
 def disconnected() -> None:
     global _connection
-    _connection = _Connection()
+    _connection = Connection()
 
 
 def ask_gcs(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Raises `ClusterLost` if the GCS doesn't answer, and from then on at once."""
-    connection, answer = _connection, Future[T]()
+    from ray.exceptions import AuthenticationError, RpcError
+
+    own, answer = _connection, Future[T]()
+    gcs = f"Ray's GCS at {own.address}" if own.address else "Ray's GCS"
 
     def ask() -> None:
         try:
@@ -65,19 +85,30 @@ def ask_gcs(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         except BaseException as error:
             answer.set_exception(error)
 
-    if not connection.lost:
-        threading.Thread(target=ask, daemon=True).start()
-        for _ in range(connection.timeout_s):  # in ticks, which don't pass while the machine is suspended
-            if wait([answer], 1).done:
-                return answer.result()
-            if connection.is_private and _refuses_connections(connection.address):
-                connection.lost = "this run's own Ray cluster died: its GCS was killed, or ran out of memory."
-                break
-        else:
-            at = f" at {connection.address}" if connection.address else ""
-            remedy = "" if connection.is_private else " Start the cluster again."
-            connection.lost = f"Ray's GCS{at} has not answered for {connection.timeout_s} s.{remedy}"
-    raise ClusterLost(connection.lost)
+    if own.lost:
+        raise ClusterLost(own.lost)
+    threading.Thread(target=ask, daemon=True).start()
+    for _ in range(int(own.timeout_s * _TICKS_PER_S)):  # in ticks, which don't pass while the machine is suspended
+        if wait([answer], 1 / _TICKS_PER_S).done:
+            if isinstance(answer.exception(), AuthenticationError | RpcError):
+                raise own.lose(f"{gcs} was restarted, and no longer knows this run")
+            return answer.result()
+        if own.is_private and refuses_connections(own.address):
+            raise own.lose("the run's own Ray cluster died")
+    raise own.lose(f"{gcs} has not answered for {own.timeout_s:g} s")
+
+
+def despite_lost_clusters(call: Callable[[], T], patience_s: float) -> T:
+    """For start-up, which no step's retries cover."""
+    for _ in range(STARTS - 1):
+        try:
+            return call()
+        except ClusterLost:
+            _connection.replace(patience_s)
+    try:
+        return call()
+    except ClusterLost as error:
+        raise RunFailed(f"Ray was lost {STARTS} times in a row: {error}.") from None
 
 
 def check_port_open(address: str) -> None:
@@ -87,7 +118,7 @@ def check_port_open(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
-def _refuses_connections(address: str) -> bool:
+def refuses_connections(address: str) -> bool:
     try:
         check_port_open(address)
     except OSError as error:

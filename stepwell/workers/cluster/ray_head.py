@@ -1,23 +1,37 @@
-"""A private one-node Ray cluster, as a program: `python -m stepwell.workers.cluster.ray_head FOLDER`.
+"""A private one-node Ray cluster and its fork server, as a program: `python -m stepwell.workers.cluster.ray_head DIR`.
 
-It writes its address to FOLDER/address and then waits to be ended.
+It writes its address to DIR/address. It ends when any part of Ray does, and its supervisor then ends the rest.
 """
 
-import signal
+import itertools
+import os
 import sys
+import time
 from pathlib import Path
 
-import ray
+from stepwell.workers.cluster.fork_server import client_command, serve
 
-from stepwell.workers.cluster.ray_private import start_minimal_head
+_POLL_S, _POLLS_PER_QUESTION = 0.25, 20
 
 
 def _main(folder: Path) -> None:
-    start_minimal_head(folder)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    import ray
+
+    if os.fork() == 0:  # before Ray starts a thread
+        ray._raylet.setproctitle(serve.__module__)
+        serve(folder / "forks")
+        return
+    from stepwell.workers.cluster.ray_private import head_is_whole, start_minimal_head
+
+    start_minimal_head(folder, client_command(folder / "forks"))
     (folder / "starting").write_text(ray.get_runtime_context().gcs_address)
     (folder / "starting").rename(folder / "address")
-    while True:
-        signal.pause()
+    for poll in itertools.count():
+        time.sleep(_POLL_S)
+        # The GCS gives up on a frozen raylet, for which the driver and the workers would wait for ever.
+        if not head_is_whole() or (poll % _POLLS_PER_QUESTION == 0 and not ray.nodes()[0]["Alive"]):
+            os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Reserves slots on a Ray cluster, with a placement group per node, so that a lost node is replaced alone."""
 
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.errors import RunFailed
 from stepwell.workers.cluster.hardware import PROBE_TIMEOUT_S, Hardware, this_machine
 from stepwell.workers.cluster.placement import (
+    Request,
     Slot,
     describe_nodes,
     describe_request,
@@ -22,9 +24,10 @@ from stepwell.workers.cluster.placement import (
     sort_slots,
     uses_gpus,
 )
-from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
+from stepwell.workers.cluster.ray_gcs import ask_gcs, connection, refuses_connections
 from stepwell.workers.cluster.ray_private import as_future
 from stepwell.workers.cluster.roles import MODEL_ROLES, RoleName
+from stepwell.workers.cluster.runtime import ClusterLost
 
 # Just enough to keep workers off a node that offers no CPUs, such as a head. Workers share all of a node's cores.
 _CPU_BUNDLE = {"CPU": 0.01}
@@ -33,7 +36,13 @@ _GPU_SHARE = 0.25
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ask_gcs(ray.nodes) if node["Alive"]}
+    """Raises `ClusterLost` if the driver's own is not among them, since all its calls go through that raylet."""
+    nodes = {node["NodeID"]: node for node in ask_gcs(ray.nodes) if node["Alive"]}
+    own = nodes.get(ray.get_runtime_context().get_node_id())
+    if not own or refuses_connections(f"{own['NodeManagerAddress']}:{own['NodeManagerPort']}"):
+        cluster = "the run's own Ray cluster" if connection().is_private else "Ray's raylet on the driver's node"
+        raise connection().lose(f"{cluster} died")
+    return nodes
 
 
 def node_gpus(*, is_private: bool) -> list[int]:
@@ -71,15 +80,29 @@ def run_on_node(node: str, function: Any, *args: Any) -> Future[Any]:
     return as_future(ask_gcs(task.remote, *args))
 
 
+def wait_for_tasks(calls: Collection[Future[Any]], timeout_s: float) -> bool:
+    """Whether all have ended in time. Raises `ClusterLost` if they never will."""
+    for _ in range(math.ceil(timeout_s)):
+        if not wait(calls, 1).not_done:
+            return True
+        live_nodes()
+    return False
+
+
 class RayPlacement:
-    def __init__(self, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool, request: Request | None = None
+    ) -> None:
         self._deadline_s, self._is_private = recipe.recovery.deadlines.placement, is_private
-        self.request = plan_request(sizes, recipe, self._node_gpus())
+        self.request = request or plan_request(sizes, recipe, self._node_gpus())
         self._request_text = describe_request(self.request, recipe)
         self._groups: dict[str, PlacementGroup] = {}
         self.slots: list[Slot] = []
+        self.addresses: dict[str, str] = {}
+        """Of every node that a slot has been on."""
         if is_private and not self.request.gpus:  # nothing to reserve or to order
-            self.slots = [Slot(next(iter(live_nodes())), None, i) for i in range(sum(self.request.per_node))]
+            self._note_addresses()
+            self.slots = [Slot(next(iter(self.addresses)), None, i) for i in range(sum(self.request.per_node))]
             return
         try:
             deadline = time.monotonic() + self._deadline_s
@@ -105,13 +128,12 @@ class RayPlacement:
 
     def replace_lost_nodes(self) -> None:
         """A new node takes over a lost one's ranks, and all others stay where they are."""
-        if not live_nodes():
-            raise ClusterLost("the Ray cluster has no node left: its raylet died.")
+        live_nodes()
         if self._is_private:
             return
         # Ray takes a while to call a node dead. Until then a task sent there waits.
         probes = {node: run_on_node(node, _no_op) for node in self._groups}
-        wait(probes.values(), self._deadline_s)
+        wait_for_tasks(probes.values(), self._deadline_s)
         deadline = time.monotonic() + self._deadline_s
         for lost in [node for node in probes if node not in live_nodes()]:
             _release(self._groups.pop(lost))
@@ -137,15 +159,19 @@ class RayPlacement:
             raise
         node = ask_gcs(placement_group_table, group)["bundles_to_node_id"][0]
         self._groups[node] = group
+        self._note_addresses()
         if not self.request.gpus:
             return [Slot(node, None, index) for index in range(size)]
         # Ray promises no order of bundles, and only a task inside one learns its GPU.
         probe: Any = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(_gpu_of_bundle)
         strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(size)]
         calls = [as_future(ask_gcs(probe.options(scheduling_strategy=strategy).remote)) for strategy in strategies]
-        if wait(calls, self._deadline_s).not_done or any(call.exception() for call in calls):
+        if not wait_for_tasks(calls, self._deadline_s) or any(call.exception() for call in calls):
             raise RunFailed(f"Ray's node {node[:8]} gave GPUs but ran no task on them. Is stepwell installed there?")
         return [Slot(node, call.result(), index) for index, call in enumerate(calls)]
+
+    def _note_addresses(self) -> None:
+        self.addresses |= {node["NodeID"]: node["NodeManagerAddress"] for node in ask_gcs(ray.nodes)}
 
     def _placement_timeout(self) -> RunFailed:
         free = ask_gcs(ray.available_resources).get("GPU", 0) + sum(

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import subprocess
 import threading
 import time
 import uuid
@@ -13,23 +14,59 @@ from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray._private import node, ray_constants, services
+from ray import _raylet
+from ray._private import node, ray_constants, services, worker
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
 _BEAT_S = 0.5
 
 
-def start_minimal_head(folder: Path) -> None:
-    """A one-node cluster without the helper processes that `ray.init` has no option to leave out."""
+def start_minimal_head(folder: Path, before_worker: list[str]) -> None:
+    """A one-node cluster without the helper processes that `ray.init` has no option to leave out.
+
+    Python gets the arguments `before_worker` ahead of the script of each worker.
+    """
     # Ray starts its dashboard process even with include_dashboard=False, and that process asks cloud
     # metadata addresses even with usage statistics off. Actors work without it.
     services.start_api_server = lambda *args, **kwargs: (None, None)
     # Nothing scales this cluster or reads its workers' output, and each of these processes wakes all the time.
     for name in ("start_monitor", "start_log_monitor"):
         setattr(node.Node, name, lambda self: None)
+    start_process = services.start_ray_process
+
+    def start_edited(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        is_raylet = process_type == ray_constants.PROCESS_TYPE_RAYLET
+        return start_process(
+            _edit_raylet(command, before_worker) if is_raylet else command, process_type, *args, **kwargs
+        )
+
+    services.start_ray_process = start_edited  # type: ignore[assignment]
     # Our actors reserve no CPUs, and Ray would start an idle process for each one that it is told of.
     ray.init("local", num_cpus=0, include_dashboard=False, log_to_driver=False, _temp_dir=str(folder))
+
+
+def _edit_raylet(command: list[str], before_worker: list[str]) -> list[str]:
+    flags = dict(word.partition("=")[::2] for word in command)
+    script = str(Path(worker.__file__).with_name("workers") / "default_worker.py")
+    plain, forked = subprocess.list2cmdline([script]), subprocess.list2cmdline([*before_worker, script])
+    # The raylet insists on a dashboard agent, and waits for its ports. Those of a minimal installation are -1 too.
+    for name in (
+        _raylet.METRICS_AGENT_PORT_NAME,
+        _raylet.METRICS_EXPORT_PORT_NAME,
+        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    ):
+        _raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, -1)
+    return [
+        *command,  # a flag's last value counts
+        f"--python_worker_command={flags['--python_worker_command'].replace(plain, forked)}",
+        f"--dashboard_agent_command=sleep {2**31 - 1}",
+    ]
+
+
+def head_is_whole() -> bool:
+    """Whether the GCS and the raylet that `start_minimal_head` started still run."""
+    return not worker._global_node.dead_processes()
 
 
 def init_options(*, is_private: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,17 @@ from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError
 
 from stepwell.configs.recipe import Recipe
 from stepwell.errors import Gone
-from stepwell.startup import collect_garbage_less_often
-from stepwell.workers.cluster.ray_gcs import ClusterLost, ask_gcs
+from stepwell.startup import collect_garbage_less_often, tune_torch
+from stepwell.workers.cluster.ray_forks import ForkServers
+from stepwell.workers.cluster.ray_gcs import ask_gcs, connection, despite_lost_clusters
 from stepwell.workers.cluster.ray_placement import RayPlacement, live_nodes, run_on_node
 from stepwell.workers.cluster.ray_private import Beat, Heartbeat, as_future
 from stepwell.workers.cluster.ray_store import RayShards
 from stepwell.workers.cluster.roles import RoleName, log_name
-from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
+from stepwell.workers.cluster.runtime import ClusterLost, Host, Node, Outcome, Unanswered
+
+_MAX_UNHEARD = 120
+"""The fleet listens once a second. A user's cluster may take any time to set up an actor's environment."""
 
 
 class RayHost(Host):
@@ -29,11 +33,7 @@ class RayHost(Host):
         collect_garbage_less_often()
         # Ray would show a worker without a GPU all of them, and a replica that spans several only its first.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        # torch reads this on import. Huge pages spare its large CPU tensors most of their page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        # oneDNN keeps a compiled kernel for each shape, and packed rows have a new length every time.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+        tune_torch()
         with suppress(OSError), log.open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
@@ -47,34 +47,47 @@ def _end_process(pid: int, created: float) -> None:
 
 
 class RayActor:
+    """Once its cluster is lost, it answers everything with `Gone`."""
+
     def __init__(self, log: Path, node: str, gpus: Sequence[str], options: dict[str, Any]) -> None:
-        self._heartbeat, self._node = Heartbeat(), node
+        self._heartbeat, self._node, self._connection = Heartbeat(), node, connection()
+        self._unheard = 0
         actor_class: Any = ray.remote(RayHost)
         actor_class = actor_class.options(num_cpus=0, max_restarts=0, **options)
-        self.handle = ask_gcs(actor_class.remote, log, self._heartbeat, gpus)
+        with suppress(ClusterLost):
+            self.handle = ask_gcs(actor_class.remote, log, self._heartbeat, gpus)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if self._connection.lost:
+            (call := Future[Any]()).set_exception(RayError())
+            return call
         return as_future(self.handle.call.remote(method, args, kwargs))
 
     def outcome(self, call: Future[Any]) -> Outcome:
         try:
             outcome: Outcome = call.result()
-        except ActorUnavailableError:
-            return Outcome(None, Unanswered(), {})
         except OutOfMemoryError:
             return Outcome(None, Gone("was killed because its node ran out of memory"), {})
-        except RayError:
-            return Outcome(None, Gone("died" if self._node in live_nodes() else "lost its node"), {})
+        except RayError as error:
+            has_died = not isinstance(error, ActorUnavailableError)
+            return Outcome(None, self._loss_of_node() or (Gone("died") if has_died else Unanswered()), {})
         return outcome
 
     def heartbeat(self) -> Beat | None:
-        beat = ask_gcs(self._heartbeat.read)
-        if beat is None and self._node not in live_nodes():  # otherwise the actor would wait for ever to be scheduled
-            raise Gone("lost its node")
+        beat = None
+        with suppress(ClusterLost):
+            beat = None if self._connection.lost else ask_gcs(self._heartbeat.read)
+        if beat is None and (loss := self._loss_of_node()):  # otherwise the actor would wait for ever to be scheduled
+            raise loss
+        self._unheard += beat is None
+        if self._connection.is_private and self._unheard > _MAX_UNHEARD:
+            raise Gone("hung before its first heartbeat")
         return beat
 
     def kill(self, *, by_force: bool) -> None:
-        with suppress(ClusterLost):  # a lost cluster's actors end with it
+        if self._connection.lost:  # a lost cluster's actors end with it
+            return
+        with suppress(ClusterLost):
             beat = ask_gcs(self._heartbeat.read)
             ask_gcs(ray.kill, self.handle)
             ask_gcs(self._heartbeat.delete)
@@ -84,35 +97,50 @@ class RayActor:
                 elif self._node in live_nodes():
                     run_on_node(self._node, _end_process, beat.pid, beat.created)
 
+    def _loss_of_node(self) -> Gone | None:
+        with suppress(ClusterLost):
+            if not self._connection.lost:
+                return None if self._node in live_nodes() else Gone("lost its node")
+        return Gone(f"was lost when {self._connection.lost}")
+
 
 class RayRuntime:
     def __init__(self, logs: Path, recipe: Recipe, sizes: Mapping[RoleName, int], *, is_private: bool) -> None:
-        self._logs, self._placement = logs, RayPlacement(recipe, sizes, is_private=is_private)
+        self._logs, self._deadlines, self._is_private = logs, recipe.recovery.deadlines, is_private
+        self._place = partial(RayPlacement, recipe, sizes, is_private=is_private)
+        despite_lost_clusters(self._reserve, self._deadlines.placement)
         self.request = self._placement.request
 
     def spawn(self, role: RoleName, rank: int) -> RayActor:
-        node = self._placement.slot_of(role, rank).node
-        return RayActor(
-            self._logs / log_name(role, rank),
-            node,
-            self._placement.gpus_of(role, rank),
-            self._placement.options(role, rank),
-        )
+        node, options = self._placement.slot_of(role, rank).node, self._placement.options(role, rank)
+        if not self._is_private:  # a private cluster's raylet forks all its workers
+            options |= self._fork_servers.options(node)
+        return RayActor(self._logs / log_name(role, rank), node, self._placement.gpus_of(role, rank), options)
 
     def node_of(self, role: RoleName, rank: int) -> Node:
-        node = self._placement.slot_of(role, rank).node
-        return Node(node, _address_of(node))
+        slot = self._placement.slot_of(role, rank)
+        return Node(slot.node, self._placement.addresses[slot.node])
 
     def replace_lost_nodes(self) -> None:
+        if self._connection is not connection():  # it was lost again in the middle of a restart
+            raise ClusterLost(str(self._connection.lost))
         self._placement.replace_lost_nodes()
+
+    def restart(self) -> None:
+        connection().replace(self._deadlines.placement)
+        despite_lost_clusters(self._reserve, self._deadlines.placement)
 
     def store_shards(self, actors: Sequence[RayActor]) -> RayShards:
         return RayShards(actor.handle for actor in actors)
 
     def close(self) -> None:
-        self._placement.close()
+        if self._connection is connection():
+            self._fork_servers.close()
+            self._placement.close()
 
-
-@cache
-def _address_of(node: str) -> str:
-    return str(next(each["NodeManagerAddress"] for each in ask_gcs(ray.nodes) if each["NodeID"] == node))
+    def _reserve(self) -> None:
+        """On a new cluster, the workers keep the layout that they had."""
+        if self._is_private:
+            connection().timeout_s = min(connection().timeout_s, self._deadlines.heartbeat)
+        self._placement = self._place(request=getattr(self, "request", None))
+        self._fork_servers, self._connection = ForkServers(), connection()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from stepwell.dataplane.stores.shard import StoreShards
-from stepwell.errors import Gone, RunFailed, StepwellError
+from stepwell.errors import Gone, RunFailed, StepwellError, WorkerLost
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.out_of_memory import out_of_memory
 from stepwell.workers.cluster.placement import Request
@@ -29,6 +29,13 @@ class Node(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.address}/{self.id[:8]}"
+
+
+class ClusterLost(WorkerLost):
+    """All workers are lost with it."""
+
+    def __init__(self, message: str, role: str = "ray") -> None:
+        super().__init__(message, role)
 
 
 class Unexpected(Exception):
@@ -112,7 +119,11 @@ class Runtime(Protocol):
 
     def node_of(self, role: RoleName, rank: int) -> Node: ...
 
-    def replace_lost_nodes(self) -> None: ...
+    def replace_lost_nodes(self) -> None:
+        """Raises `ClusterLost` if only `restart` can help."""
+
+    def restart(self) -> None:
+        """Gives up the cluster with all its actors, and reserves the same again on a new one."""
 
     def store_shards(self, actors: Sequence[Any]) -> StoreShards: ...
 

@@ -51,7 +51,7 @@ with RayCluster(ClusterConfig()) as theirs:
 
 FROZEN = """
 import os, psutil, ray, time
-from stepwell import RunFailed
+from stepwell import StepwellError
 from stepwell.configs.operations import ClusterConfig
 from stepwell.workers.cluster.ray_cluster import RayCluster
 from stepwell.workers.cluster.ray_placement import live_nodes
@@ -63,7 +63,7 @@ with RayCluster(ClusterConfig()) as cluster:
     gcs.suspend()
     try:
         live_nodes()
-    except RunFailed as error:
+    except StepwellError as error:
         print(error)
     gcs.kill()
 time.sleep(5)  # past the time at which Ray would end this process
@@ -80,4 +80,4 @@ def test_a_cluster_of_another_version_is_refused_with_both_versions():
 @pytest.mark.slow
 def test_a_gcs_that_stops_answering_is_an_error_that_the_program_can_catch():
     done = subprocess.run([sys.executable, "-c", FROZEN], capture_output=True, text=True, timeout=200)
-    assert "has not answered for 3 s.\nThe program goes on." in done.stdout and done.returncode == 0, done
+    assert "has not answered for 3 s\nThe program goes on." in done.stdout and done.returncode == 0, done
