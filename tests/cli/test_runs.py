@@ -183,7 +183,11 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_and_outlasts_its_own_
     paced.env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1] / "nfs"), str(Path(__file__).parents[2])])
     driver = paced.start("fork", unbroken.run_dir, "--step", 11, "--run-dir", "run", "env.rewards=[rewards.py:score]")
     processes = []
-    for victim in ("gcs_server", "raylet"):
+
+    def losses():
+        return [each["cause"] for each in paced.status()["recoveries"] if each["role"] == "ray"]
+
+    for count, victim in enumerate(("gcs_server", "raylet"), 1):
         paced.wait_for_step(max(11, paced.journal.commits.last_number()) + 1, driver)
         paced.write("hold")
         running = still_running(descendants(driver))
@@ -194,10 +198,9 @@ def test_a_fork_goes_on_from_a_step_that_has_no_checkpoint_and_outlasts_its_own_
         next(each for each in running if each.name() == victim).kill()
         wait_until(lambda running=running: not [each for each in still_running(running) if each.name() == "raylet"])
         (paced.folder / "hold").unlink()
-        wait_until(lambda running=running: paced.pid_of("store") not in {each.pid for each in running})
+        wait_until(lambda count=count: len(losses()) == count or driver.poll() is not None)
     output = driver.communicate()[0]
     assert driver.returncode == 0 and "Traceback" not in output, output
     assert final_state(paced.run_dir) == final_state(unbroken.run_dir)
-    causes = [each["cause"] for each in paced.status()["recoveries"] if each["role"] == "ray"]
-    assert causes == ["the run's own Ray cluster died"] * 2
+    assert losses() == ["the run's own Ray cluster died"] * 2
     wait_until(lambda: not still_running(processes))

@@ -77,7 +77,7 @@ class RayCluster:
 
         if self._already_connected or self._has_connected:
             return
-        address, options = str(self._address), init_options(is_private=self.is_private)
+        address = str(self._address)
         if self._head:
             address = self._address_of_head()
         self._connection.callback(disconnected)
@@ -87,6 +87,7 @@ class RayCluster:
                 raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
             check_port_open(address)
             with _keeping_sigterm_handler(), connecting(redact(address), self._reconnect, is_private=self.is_private):
+                options = init_options(is_private=self.is_private)
                 ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
         except RuntimeError as error:
             cause = " ".join(str(error).split())

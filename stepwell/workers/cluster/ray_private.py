@@ -72,8 +72,9 @@ def head_is_whole() -> bool:
 def init_options(*, is_private: bool) -> dict[str, Any]:
     """The driver's extra arguments for `ray.init`.
 
-    It also sets two constants that Ray takes from the environment on import, which may have happened already.
+    It also renews settings that Ray takes from the environment on import, which may have happened already.
     """
+    _raylet.Config.initialize("")
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     if is_private:
         ray_constants.ENABLE_RAY_CLUSTER = False

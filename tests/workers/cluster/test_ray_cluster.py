@@ -50,19 +50,23 @@ with RayCluster(ClusterConfig()) as theirs:
 """
 
 FROZEN = """
-import os, psutil, ray, time
+import os, psutil, time
+os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "3"
+import ray
 from stepwell import StepwellError
 from stepwell.configs.operations import ClusterConfig
 from stepwell.workers.cluster.ray_cluster import RayCluster
-from stepwell.workers.cluster.ray_placement import live_nodes
+from stepwell.workers.cluster.ray_gcs import ask_gcs, connection
+from stepwell.workers.cluster.ray_private import Heartbeat
 
 with RayCluster(ClusterConfig()) as cluster:
-    os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "3"
+    del os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"]
     cluster.connect()
+    connection().timeout_s = 1
     (gcs,) = [each for each in psutil.Process().children(recursive=True) if each.name() == "gcs_server"]
     gcs.suspend()
     try:
-        live_nodes()
+        ask_gcs(Heartbeat().read)
     except StepwellError as error:
         print(error)
     gcs.kill()
@@ -80,4 +84,4 @@ def test_a_cluster_of_another_version_is_refused_with_both_versions():
 @pytest.mark.slow
 def test_a_gcs_that_stops_answering_is_an_error_that_the_program_can_catch():
     done = subprocess.run([sys.executable, "-c", FROZEN], capture_output=True, text=True, timeout=200)
-    assert "has not answered for 3 s\nThe program goes on." in done.stdout and done.returncode == 0, done
+    assert "has not answered for 1 s\nThe program goes on." in done.stdout and done.returncode == 0, done
