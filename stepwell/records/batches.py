@@ -4,6 +4,7 @@ A file is one codec value whose rows are bytes: first an index, then a value per
 Its name holds its digest, so an attempt that was never sealed can't take a sealed batch's place.
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,7 @@ class Batches:
 
     def remove_unsealed(self, seal: Seal) -> None:
         """Drops other attempts at the same step."""
-        for file in self.folder.glob(f"{seal.step:06d}-*.bin"):
-            if file != self.file(seal.step, seal.digest):
-                file.unlink()
+        prefix, sealed = f"{seal.step:06d}-", self.file(seal.step, seal.digest).name
+        for name in os.listdir(self.folder):  # noqa: PTH208 - paths are slow, and there is one for every step
+            if name.startswith(prefix) and name.endswith(".bin") and name != sealed:
+                (self.folder / name).unlink()

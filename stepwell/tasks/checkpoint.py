@@ -13,7 +13,7 @@ from stepwell.tasks.validate import validate, validation_is_due
 
 def checkpoint_if_due(run: Run, version: Version, *, is_last: bool = False) -> None:
     """Returns once the trainer has copied its state to the host. Raises if an earlier checkpoint's write failed."""
-    step, being_written = version.number, run.fleet.trainer.poll_checkpoint(wait=False)
+    step, being_written = version.number, _poll(run, wait=False)
     # A retry after the update finds a version that is not committed. The next step saves it.
     is_due = step in run.journal.commits and (is_last or step % run.recipe.checkpointing.save_period == 0)
     if is_due and step != being_written and step not in run.checkpoints.steps():
@@ -41,8 +41,15 @@ def make_up_checkpoint(run: Run, step: int, replaying_to: int) -> None:
 
 def wait_for_checkpoint(run: Run) -> None:
     with run.timer.phase("checkpoint"):
-        run.fleet.trainer.poll_checkpoint(wait=True)
+        _poll(run, wait=True)
     _prune_and_report(run)
+
+
+def _poll(run: Run, *, wait: bool) -> int | None:
+    """The step whose checkpoint is still being written, if any."""
+    step = run.fleet.trainer.poll_checkpoint(wait=wait) if run.trainer_status.may_be_saving else None
+    run.trainer_status.may_be_saving = step is not None
+    return step
 
 
 @phase("checkpoint")
@@ -51,6 +58,7 @@ def checkpoint(run: Run, step: int) -> None:
     wait_for_checkpoint(run)
     run.checkpoints.remove_partials()  # of a trainer that was lost while it wrote
     run.residency.enter("training")
+    run.trainer_status.may_be_saving = True  # even if the reply is lost
     run.fleet.trainer.save_checkpoint(step)
 
 

@@ -38,6 +38,7 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
         metrics=metrics,
     )
     run.journal.commits.write(step, record)
+    run.trainer_status.committed = receipt.version
     run.fleet.traffic.clear()
     run.plan.update_last_step(step)
     run.callbacks.on_commit(record)

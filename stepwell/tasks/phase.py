@@ -18,6 +18,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 RunFunction = Callable[Concatenate[Run, P], T]
 
+_MAX_DELAY_S = 60.0
+
 last_parent_task_run: ContextVar[UUID | None] = ContextVar("last_parent_task_run", default=None)
 """The newest parent task. Once Prefect's server has recorded its end, it has recorded every task's."""
 
@@ -66,26 +68,42 @@ def parent_task(name: str, run_name: str) -> Callable[[RunFunction[P, T]], RunFu
     return decorate
 
 
+def _delay_s(run: Run, error: Recoverable) -> float:
+    """The wait before the attempt that was just granted. What was lost is replaced, which waiting does not help."""
+    earlier_retries = max(0, run.attempts.used - 2)
+    if not earlier_retries and not isinstance(error, RewardRaised):
+        return 0
+    return min(_MAX_DELAY_S, run.recipe.recovery.backoff_s * 2.0 ** min(earlier_retries, 16))
+
+
 def _as_task(
     function: RunFunction[P, T], name: str, run_name: str, retries_on: Callable[[Run, BaseException], bool] | None
 ) -> RunFunction[P, T]:
     def build(run: Run) -> Any:
         from prefect import Task
         from prefect.cache_policies import NO_CACHE
+        from prefect.results import ResultRecord, ResultRecordMetadata
 
         def may_retry(task: Any, _: Any, state: Any) -> bool:
             error = state.data
-            return isinstance(error, Recoverable) and bool(
-                retries_on and retries_on(run, error) and run.attempts.spend(error)
-            )
+            if not (isinstance(error, Recoverable) and retries_on and retries_on(run, error)):
+                return False
+            if will_retry := run.attempts.spend(error):
+                task.retry_delay_seconds = _delay_s(run, error)  # Prefect reads it next
+            return will_retry
 
-        recovery = run.recipe.recovery
+        unstored = ResultRecordMetadata()
+
+        # For a bare value Prefect would resolve a path to store it under, which is a fifth of its work for a task.
+        @functools.wraps(function)
+        def with_record(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+            return ResultRecord(result=function(run, *args, **kwargs), metadata=unstored)
+
         return Task(
-            function,
+            with_record,
             name=name,
             task_run_name=run_name,
-            retries=recovery.max_attempts - 1 if retries_on else 0,
-            retry_delay_seconds=[min(60.0, recovery.backoff_s * 2**i) for i in range(16)],
+            retries=run.recipe.recovery.max_attempts - 1 if retries_on else 0,
             retry_condition_fn=may_retry,
             # A stored result would be reused on Retry, when the data that it points to is long gone.
             cache_policy=NO_CACHE,

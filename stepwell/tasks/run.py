@@ -10,11 +10,12 @@ from stepwell.tasks.callbacks import CallbackList, RareWarnings
 from stepwell.tasks.publisher import WeightPublisher
 from stepwell.tasks.residency import Residency
 from stepwell.tasks.timer import StepTimer
+from stepwell.tasks.trainer_status import TrainerStatus
 from stepwell.workers.cluster.fleet import Fleet
 
 
 class Run:
-    """Fixed after start-up. What changes belongs to `plan`, `fleet`, `attempts`, `publisher` or `timer`.
+    """Fixed after start-up. What changes belongs to one of its parts, such as `plan`, `fleet` or `attempts`.
 
     A plain class on purpose: Prefect walks every element of a dataclass or pydantic argument.
     """
@@ -32,5 +33,6 @@ class Run:
         self.attempts: Final = Attempts(plan.recipe.recovery.max_attempts, callbacks)
         self.warnings: Final = RareWarnings(callbacks, lambda: self.attempts.step)
         self.timer: Final = StepTimer()
+        self.trainer_status: Final = TrainerStatus()
         self.residency: Final = Residency(fleet, self.timer)
         self.publisher: Final = WeightPublisher(fleet, self.residency, self.attempts, callbacks)

@@ -165,7 +165,7 @@ def test_a_step_s_retry_leaves_its_checkpoint_under_way(project, unbroken, pause
     faults = Fault("generator.generate", 3, victim="store"), Fault("trainer.update", 3, kind=paused.release)
     runtime = run(project, *faults)
     assert_as_unbroken(project, unbroken, *faults)
-    assert runtime.count("trainer.poll_checkpoint", step=3) == 3, "one for each attempt, and one wait"
+    assert runtime.count("trainer.poll_checkpoint", step=3) == 1, "by the retry, since the first attempt knew of no write"
     assert runtime.count("trainer.save_checkpoint") == 2
 
 

@@ -26,6 +26,8 @@ from stepwell.tasks.callbacks import Callback
 _FLUSH_TIMEOUT_S = 120
 _FLUSH_TIMEOUT_WHEN_INTERRUPTED_S = 6
 _CHECK_S = 5
+_MIN_INTERVAL_S = 4
+"""Each round has a fixed cost, which the workers of a CPU run pay for by waiting."""
 _MAX_BACKOFF_S = 600
 """The longest pause between attempts at a part that keeps failing, such as an upload that the store refuses."""
 _END_BACKOFF_S = 30
@@ -100,7 +102,7 @@ class MlflowView(Callback):
             (name, BackgroundPoller(partial(self._log_part, name, log), max_backoff_s=_MAX_BACKOFF_S))
             for name, log in _PARTS
         ]
-        self._metrics = BackgroundPoller(self._log_metrics, every_s=PERIOD_S)
+        self._metrics = BackgroundPoller(self._log_metrics, every_s=PERIOD_S, min_interval_s=_MIN_INTERVAL_S)
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from stepwell.configs.secrets import redact
 
-_MIN_INTERVAL_S = 1.0
 _BACKOFF_S = 5.0
 
 
@@ -17,12 +16,14 @@ class BackgroundPoller:
         poll: Callable[[], None],
         every_s: float | None = None,
         max_backoff_s: float = _BACKOFF_S,
+        min_interval_s: float = 1.0,
     ) -> None:
         """`poll` does whatever is still to do, and may raise. It runs after `notify`, and every `every_s` seconds.
 
-        After each failure in a row the pause doubles, up to `max_backoff_s`.
+        It pauses for `min_interval_s` in between. After each failure in a row the pause doubles, up to `max_backoff_s`.
         """
         self._poll, self._every_s, self._max_backoff_s = poll, every_s, max_backoff_s
+        self._min_interval_s = min_interval_s
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._is_failing = False
         self._wanted.set()
@@ -40,14 +41,14 @@ class BackgroundPoller:
         return not self._thread.is_alive() and not self._is_failing
 
     def _run(self) -> None:
-        is_last, pause_s = False, _MIN_INTERVAL_S
+        is_last, pause_s = False, self._min_interval_s
         while not is_last:
             self._wanted.wait(self._every_s)
             self._wanted.clear()
             is_last = self._closing.is_set()
             try:
                 self._poll()
-                self._is_failing, pause_s = False, _MIN_INTERVAL_S
+                self._is_failing, pause_s = False, self._min_interval_s
             except Exception as error:
                 if not self._is_failing:
                     cause = redact(f"{type(error).__name__}: {error}".partition("\n")[0])

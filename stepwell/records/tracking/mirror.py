@@ -1,7 +1,7 @@
 """Copies a journal into one MLflow run. Any part may be repeated: the result is the same."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _METRICS_TAG, _SAMPLES_TAG, _TRACES_TAG = "stepwell.logged_step", "stepwell.samples_step", "stepwell.traced_step"
 """The last step that each part has logged."""
 _REDRAW_S = 300
+_STEPS_PER_WRITE = 20
+"""A request costs MLflow as much as a hundred points do, so steps that are waiting go together."""
 
 
 class Mirror:
@@ -72,7 +74,7 @@ class Mirror:
     def log_traces(self) -> None:
         if self._trace_period:
             end = self._journal.ending()
-            self._advance(_TRACES_TAG, self._trace, lambda step: step == 1 or step % self._trace_period == 0)
+            self._advance(_TRACES_TAG, self._log_traces, lambda step: step == 1 or step % self._trace_period == 0)
             if end and "last trace" not in self._done and (last := self._journal.commits.last()):
                 self._trace(last)
                 self._done.add("last trace")
@@ -99,44 +101,57 @@ class Mirror:
             self.registration = register_model(self._client, self._run, self._artifacts, self._journal)
 
     def _advance(
-        self, tag: str, write: Callable[[Commit | Validation], None], is_wanted: Callable[[int], bool] = bool
+        self, tag: str, write: Callable[[Sequence[Commit | Validation]], None], is_wanted: Callable[[int], bool] = bool
     ) -> None:
         """Writes every validation, and every wanted commit, that is newer than the tag says and not damaged."""
-        while True:
-            step = self._logged[tag]
-            # The commit is read first: once it exists, so does any validation of the step before it.
-            has_next, validation = step + 1 in self._journal.commits, self._journal.validations.intact(step)
-            if validation and step >= self._next_validation[tag]:
-                write(validation)
-                self._next_validation[tag] = step + 1
-            if not has_next:
-                return
-            if is_wanted(step + 1) and (commit := self._journal.commits.intact(step + 1)):
-                write(commit)
-                log(self._client, self._run_id, {tag: commit.step})
-            self._logged[tag] = step + 1
+        journal, has_next = self._journal, True
+        while has_next:
+            step, next_validation, records = self._logged[tag], self._next_validation[tag], list[Commit | Validation]()
+            for _ in range(_STEPS_PER_WRITE):
+                # The commit is read first: once it exists, so does any validation of the step before it.
+                has_next = step + 1 in journal.commits
+                if step >= next_validation and (validation := journal.validations.intact(step)):
+                    records.append(validation)
+                    next_validation = step + 1
+                if not has_next:
+                    break
+                step += 1
+                if is_wanted(step) and (commit := journal.commits.intact(step)):
+                    records.append(commit)
+            if records:
+                write(records)
+                self._client.set_tag(self._run_id, tag, step)
+            self._logged[tag], self._next_validation[tag] = step, next_validation
 
-    def _log_points(self, record: Commit | Validation) -> None:
+    def _log_points(self, records: Sequence[Commit | Validation]) -> None:
         from mlflow.entities import Metric
 
         # With the record's own time, MLflow takes a repeated point for the same one.
-        stamp = int(record.time * 1000)
-        points = [Metric(legal_name(name), value, stamp, record.step) for name, value in record.metrics.items()]
+        points = [
+            Metric(legal_name(name), value, int(record.time * 1000), record.step)
+            for record in records
+            for name, value in record.metrics.items()
+        ]
         self._client.log_batch(self._run_id, points)
 
-    def _log_samples(self, record: Commit | Validation) -> None:
-        kind, samples = self._samples_of(record)
-        path = f"{kind}/step-{record.step:06d}.json"
-        if samples and self._tables:
-            self._tables.log(path, samples)
-        elif samples:  # not `log_table`, which lists every file in one tag and fails when that grows too long
-            shown = {"samples": [sample.model_dump(exclude={"images"}) for sample in samples]}
-            self._client.log_dict(self._run_id, shown, path)
+    def _log_samples(self, records: Sequence[Commit | Validation]) -> None:
+        for record in records:
+            kind, samples = self._samples_of(record)
+            path = f"{kind}/step-{record.step:06d}.json"
+            if samples and self._tables:
+                self._tables.log(path, samples)
+            elif samples:  # not `log_table`, which lists every file in one tag and fails when that grows too long
+                shown = {"samples": [sample.model_dump(exclude={"images"}) for sample in samples]}
+                self._client.log_dict(self._run_id, shown, path)
 
     @cached_property
     def _tables(self) -> SampleTables | None:
         has_images = recipe_as_run(last_start(self._journal)).policy.vision.enabled
         return SampleTables(self._client, self._run_id, self._journal) if has_images else None
+
+    def _log_traces(self, records: Sequence[Commit | Validation]) -> None:
+        for record in records:
+            self._trace(record)
 
     def _trace(self, record: Commit | Validation) -> None:
         kind, samples = self._samples_of(record)
