@@ -84,7 +84,6 @@ class Scenario:
 def library_timeouts(patience: float) -> dict[str, str]:
     """The libraries' own deadlines, which no recipe sets."""
     return {
-        "RAY_gcs_rpc_server_reconnect_timeout_s": str(round(5 * patience)),
         "RAY_health_check_period_ms": "500",
         "RAY_health_check_timeout_ms": str(round(1500 * patience)),
         "RAY_health_check_failure_threshold": "3",

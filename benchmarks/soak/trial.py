@@ -4,11 +4,9 @@ import json
 import os
 import random
 import sched
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.soak import leftovers
+from benchmarks.soak.leftovers import Leftovers
 from benchmarks.soak.mlflow_server import MlflowServer
 from benchmarks.soak.moments import Watcher
 from benchmarks.soak.plan import RandomPlan
@@ -48,7 +46,7 @@ class Trial:
         self._env |= {"MLFLOW_TRACKING_URI": mlflow.url} if mlflow else {}
         self.output.touch()
         self.watcher, self._timers = Watcher(self.journal, self.output), sched.scheduler()
-        self._seen, self._frozen = set[psutil.Process](), set[psutil.Process]()
+        self._frozen = set[psutil.Process]()
         self._victims: Victims = {}
         self._census_at, self._is_killed = 0.0, False
         self.faults: list[dict] = []
@@ -56,20 +54,17 @@ class Trial:
 
     def run(self) -> list[str]:
         """Returns its findings: an exit, a stall, or what it left behind."""
-        # Short, since Ray's sockets go to /tmp otherwise.
-        scratch, shared = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")), leftovers.shared_memory()
-        self._env["TMPDIR"], self._began = str(scratch), time.monotonic()
+        self._leftovers, self._began = Leftovers(), time.monotonic()
+        self._env["TMPDIR"] = str(self._leftovers.scratch)
         try:
             if finding := self._drive() or self._catch_up():
                 return [finding]
             self.has_finished = True
-            home = Path(self._env["STEPWELL_HOME"])
-            return leftovers.find(self._seen, scratch, home, self.journal.folder, shared)
+            return self._leftovers.find(Path(self._env["STEPWELL_HOME"]), self.journal.folder)
         finally:
             self._thaw_all()
-            leftovers.end(self._seen, scratch)
+            self._leftovers.clear()
             self._driver.wait()
-            shutil.rmtree(scratch, ignore_errors=True)
 
     def _launch(self) -> None:
         self.watcher.note_launch()
@@ -79,7 +74,7 @@ class Trial:
                 self._command, cwd=self._folder, env=self._env, start_new_session=True, **streams
             )
         self._process, self._is_killed, self._victims = psutil.Process(self._driver.pid), False, {}
-        self._seen.add(self._process)
+        self._leftovers.note([self._process])
         self._stirred = time.monotonic()
 
     def _drive(self) -> str | None:
@@ -117,7 +112,7 @@ class Trial:
 
     def _take_census(self) -> None:
         processes = descendants(self._process)
-        self._seen.update(processes)
+        self._leftovers.note([self._process, *processes])
         self._victims = by_name(processes) | {"driver": [self._process]}
         if self._mlflow:
             self._victims["mlflow"] = self._mlflow.processes()
