@@ -59,6 +59,11 @@ class Service:
             self._supervisor = self._start()
         return has_ended
 
+    def restart(self) -> None:
+        self._supervisor.terminate()
+        self._wait_for_exit()
+        self._supervisor = self._start()
+
     def __enter__(self) -> Self:
         return self
 
