@@ -23,7 +23,7 @@ from stepwell.tasks.callbacks import Callback, CallbackList
 from stepwell.workers.checks.preflight import preflight
 from stepwell.workers.cluster.hardware import Hardware
 from stepwell.workers.cluster.placement import Request
-from stepwell.workers.cluster.runtime import Host, Node, Outcome, Unanswered
+from stepwell.workers.cluster.runtime import ClusterLost, Host, Node, Outcome, Unanswered
 from stepwell.workers.memory.reader import read_shape
 from tests.rewards import Rewards
 
@@ -153,7 +153,7 @@ class Runtime(Callback):
         self.draws = draws  # MLflow's picture, which takes as long as the run
         self.faults, self.actors, self.calls, self.warnings = faults, [], [], []
         self.hardware = Hardware([0])
-        self.notes, self.meeting = [], []
+        self.notes, self.meeting, self.ray_is_dead = [], [], False
         self.run, self.running, self.driver_is_dead = None, None, False
 
     @property
@@ -197,7 +197,13 @@ class Runtime(Callback):
         return Node("here", "127.0.0.1")
 
     def replace_lost_nodes(self):
-        pass
+        if self.ray_is_dead:
+            raise ClusterLost("Ray died")
+
+    def restart(self):
+        self.ray_is_dead = False
+        for actor in self.actors:
+            actor.kill(by_force=True)
 
     def store_shards(self, actors):
         return StoreShards(actors)
@@ -220,6 +226,10 @@ class Runtime(Callback):
             kind(self)
         elif victim == "driver":
             self.driver_is_dead = True
+        elif victim == "ray":
+            self.ray_is_dead = True
+            for actor in self.actors:
+                actor.state = "dies"
         elif kind == "loses keys":
             self.current("store").host._worker.shard.sweep("")
         elif kind == "damages values":

@@ -83,6 +83,7 @@ def leased(scratch: Path | None = None) -> Iterator[Lease]:
             yield lease
         finally:
             lease.remove()
+            clear_leftovers()  # such as a lease that one of this lease's processes held
 
 
 @contextmanager

@@ -47,8 +47,9 @@ def sync_weights(run: Run, version: Version) -> None:
 
 
 def _restore_trainer(run: Run, number: int, *, will_sample: bool) -> Version:
+    known = run.trainer_status.take_committed()
     is_healthy = not run.attempts.failure and run.fleet.all_answer()
-    if is_healthy and (version := run.fleet.trainer.receipt().version).number == number:
+    if is_healthy and (version := known or run.fleet.trainer.receipt().version).number == number:
         return version  # nothing to do, and so no task to show
     is_starting = not run.fleet.roster
     version = reconcile(run, number, will_sample)

@@ -79,6 +79,21 @@ def test_a_worker_dies_in_a_call(project, unbroken, fault):
     assert recovered(project) == [fault.event.partition(".")[0]]
 
 
+@pytest.mark.parametrize("fault", cases([CALLS[2], CALLS[5], CALLS[10], CALLS[-1]], when="after", victim="ray"))
+def test_ray_dies_and_is_replaced_with_all_its_workers(project, unbroken, fault):
+    assert_as_unbroken(project, unbroken, run(project, fault), fault)
+    assert sorted(recovered(project)) == sorted(["ray", *ROLES])
+
+
+def test_ray_dies_while_a_phase_replaces_its_own_worker(project, unbroken):
+    def lose_ray(runtime):
+        runtime.ray_is_dead = True
+
+    faults = Fault("generator.generate", 4), Fault("scorer.ping", 4, kind=lose_ray)
+    assert_as_unbroken(project, unbroken, run(project, *faults), *faults)
+    assert sorted(recovered(project)) == sorted(["ray", *ROLES])
+
+
 @pytest.mark.parametrize(
     "fault",
     [

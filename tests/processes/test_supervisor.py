@@ -70,3 +70,19 @@ def test_a_lease_that_was_cut_short_removes_no_folder(tmp_path):
     (lease := Lease(tmp_path / "lease_1")).file.write_text(f"{folder}/")
     lease.remove()
     assert folder.is_dir() and not lease.file.exists()
+
+
+def test_a_frozen_supervisor_does_not_hold_up_its_owner(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepwell.processes.supervisor._EXIT_S", 0.2)
+    with Service("it", SERVICE, os.environ, tmp_path / "log", grace_s=0) as service:
+        left = [*processes_under(service._supervisor), psutil.Process(service._supervisor.pid)]
+        left[-1].suspend()
+    assert still_running(left) == []
+
+
+def test_the_lease_of_a_service_s_own_service_goes_with_it(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    script = f"import os; os.chdir({str(tmp_path)!r})" + OWNER.replace("input()", "os.wait()")
+    with Service("outer", [sys.executable, "-c", script], os.environ, tmp_path / "outer", grace_s=0) as outer:
+        processes_under(outer._supervisor)
+    assert not (tmp_path / "scratch").exists() and not list(tmp_path.glob("stepwell-leases-*/*"))

@@ -17,6 +17,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from stepwell.imports import scan_transformers_once
 from stepwell.processes.environment import temporary_environment
 from stepwell.processes.supervisor import Service
 from stepwell.startup import tune_torch
@@ -90,6 +91,7 @@ def serve(address: Path) -> None:
 def _preload() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does in its workers; each later sets torch's own number
     tune_torch()
+    scan_transformers_once()
     gc.disable()
     with temporary_environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):  # asking for a GPU then starts no CUDA
         for name in _PRELOADED:

@@ -42,6 +42,11 @@ _PRIVATE_CLUSTER = {
     # Otherwise freed shared memory stays taken for up to a second, and the next write needs new pages.
     "RAY_free_objects_period_milliseconds": "0",
     "RAY_free_objects_batch_size": "1",
+    # Without a dashboard, nothing reads these.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
 }
 
 
