@@ -22,7 +22,8 @@ def write_flavor(model: Path, folder: Path, versions: dict[str, str], commit: Co
 
     The same run always gives the same bytes, so that a stored copy can be checked against them.
     """
-    from mlflow.models import Model, ModelSignature
+    from mlflow.models import Model
+    from mlflow.models.signature import ModelSignature
     from mlflow.types import ColSpec, Schema
 
     files.link_tree(model, folder / "model")
