@@ -1,6 +1,7 @@
 """What a run's recipe and journal lay down: where it ends, and each step's rows and settings."""
 
 import math
+from functools import cached_property
 
 from stepwell.algorithms.schedules import learning_rate
 from stepwell.algorithms.seeds import derive_seed, mixed_rows, prompt_rows
@@ -21,11 +22,15 @@ class Plan:
         self.last_step = last_step(self.recipe, self.inputs, self.journal, committed)
 
     def update_settings(self, step: int) -> UpdateSettings:
-        """The learning rate's horizon is seen from where the run began, and so is the same however the run goes."""
-        parent, policy = self.journal.header().parent, self.recipe.policy
+        policy = self.recipe.policy
+        return self.recipe.update_settings(learning_rate(policy.optimizer.lr, policy.scheduler, step, self._horizon))
+
+    @cached_property
+    def _horizon(self) -> int:
+        """The learning rate's last step, seen from where the run began, and so the same however the run goes."""
+        parent = self.journal.header().parent
         first = parent.step if parent else 0
-        horizon = last_by_epochs(self.recipe, self.inputs, first, self.journal.cursor_after(first))
-        return self.recipe.update_settings(learning_rate(policy.optimizer.lr, policy.scheduler, step, horizon))
+        return last_by_epochs(self.recipe, self.inputs, first, self.journal.cursor_after(first))
 
     @property
     def rows_are_known_ahead(self) -> bool:

@@ -16,6 +16,7 @@ from stepwell.errors import BadInput, RunFailed
 from stepwell.flows import loop
 from stepwell.flows.claim import claim_folder
 from stepwell.records import views
+from stepwell.records.tracking import mirror
 from stepwell.tasks.run import Run
 from tests.inprocess import Fault, Runtime, train
 from tests.project import mlflow_of, wait_until
@@ -192,6 +193,34 @@ def test_prefect_shows_a_task_per_step_with_its_phases_and_retries(project, pref
     reconcile, refill = ("reconcile", 1, "Completed"), ("refill", 1, "Completed")
     assert phases_of("step-1") == (1, [reconcile, *done[:2], ("score", 2, "Completed"), *done[3:]])
     assert phases_of("step-2") == (2, [*done[:5], ("train", 1, "Failed"), reconcile, refill, done[5]])
+
+
+def test_only_a_first_retry_after_a_lost_worker_starts_at_once(project, monkeypatch):
+    waits, retry = [], SyncTaskRunEngine.handle_retry
+
+    def recording(engine, error):
+        if will_retry := retry(engine, error):
+            due = engine.state.state_details.scheduled_time
+            waits.append(round((due - engine.state.timestamp).total_seconds(), 1) if due else 0)
+        (project.folder / "broken").unlink(missing_ok=True)
+        return will_retry
+
+    monkeypatch.setattr(SyncTaskRunEngine, "handle_retry", recording)
+    faults = [Fault("scorer.score", 1), Fault("trainer.update", 1)]
+    faults += [Fault("scorer.score", 2, kind=lambda _: (project.folder / "broken").touch())]
+    train(project.recipe("grpo.max_num_steps=2", ONE[1], "recovery.backoff_s=0.2"), project.run_dir, *faults)
+    assert all(fault.fired for fault in faults) and waits == [0, 0.4, 0.2]
+
+
+def test_steps_that_go_to_mlflow_together_each_get_one_point(project, monkeypatch):
+    monkeypatch.setattr(mirror, "_STEPS_PER_WRITE", 2)
+    train(project.recipe("grpo.max_num_steps=5"), project.run_dir)
+    client, run_id = mlflow_of(project.journal)
+    for metric, steps in (("train/reward", [1, 2, 3, 4, 5]), ("validation/accuracy", [0, 2, 4, 5])):
+        points = sorted((point.step, point.value) for point in client.get_metric_history(run_id, metric))
+        assert points == [(step, project.journal.metrics_of(step)[metric]) for step in steps]
+    assert [len(client.list_artifacts(run_id, kind)) for kind in ("rollouts", "validation")] == [5, 4]
+    assert client.get_run(run_id).data.tags["stepwell.logged_step"] == "5"
 
 
 def test_a_long_run_groups_its_steps_into_subflows(project, prefect, monkeypatch):

@@ -65,7 +65,8 @@ class PageArtifacts:
         self._has_linked = False
 
     def __enter__(self) -> Self:
-        self._follower = BackgroundPoller(self._update, every_s=4)
+        with short_timeouts():  # which its thread keeps. Building Prefect's settings takes longer than an update.
+            self._follower = BackgroundPoller(self._update, every_s=4)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -83,8 +84,8 @@ class PageArtifacts:
         if step:
             wanted["summary"] = "markdown", summary(journal)
         if not (changed := {key: each for key, each in wanted.items() if self._sent.get(key) != each[1]}):
-            return  # making a client takes long enough to disturb a model that has all the cores
-        with short_timeouts(), get_client(sync_client=True) as client:
+            return
+        with get_client(sync_client=True) as client:
             if self._ids is None:  # after Retry, the flow run has its artifacts already
                 found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [self._flow_run_id]}))
                 self._ids = {str(artifact.key): artifact.id for artifact in found}

@@ -1,4 +1,4 @@
-"""Rewrites the statements with which Prefect's server records events and task runs, for SQLite. The rows are the same."""
+"""Rewrites the statements with which Prefect's server records events and task runs. The rows stay the same."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy
 
 _TABLES = ("events", "event_resources", "task_run", "task_run_state")
-_IN_ROWS = re.compile(r"\) IN \((VALUES \([?, ]+\)(?:, \([?, ]+\))*)\)")
+_IN_ROWS = re.compile(r"\) IN \((VALUES \([:\w, ]+\)(?:, \([:\w, ]+\))*)\)")
 
 
 def speed_up_recording() -> None:
