@@ -60,7 +60,7 @@ def _edit_raylet(command: list[str], before_worker: list[str]) -> list[str]:
     return [
         *command,  # a flag's last value counts
         f"--python_worker_command={flags['--python_worker_command'].replace(plain, forked)}",
-        f"--dashboard_agent_command=sleep {2**31 - 1}",
+        f'--dashboard_agent_command=sh -c "exec sleep {2**31 - 1}"',  # the raylet adds flags, which sh ignores
     ]
 
 
