@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from stepwell.configs.policy import SamplingConfig
+
+_BLOCK = 128
+_BELOW_ONE = 1 - 2**-52
 
 
 class Logprobs(NamedTuple):
@@ -27,11 +31,25 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig | None) ->
     logits = _scale(logits, sampling)
     if (dropped := dropped_tokens(logits, sampling)) is not None:
         logits = logits.masked_fill(dropped, -math.inf)
-    logprobs = logits.log_softmax(-1)
+    probabilities = logits.softmax(-1)
+    if spare := -logits.shape[-1] % _BLOCK:
+        probabilities = pad(probabilities, (0, spare))
+    # First a block of tokens and then a token in it, since a running sum over the whole vocabulary is slow.
+    blocks = probabilities.view(len(logits), -1, _BLOCK)
+    block, uniforms = _invert_cdf(blocks.sum(-1), uniforms[:, None])
+    place, _ = _invert_cdf(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], uniforms)
+    tokens = (block * _BLOCK + place)[:, 0]
+    return tokens, _pick(probabilities, tokens).log()
+
+
+def _invert_cdf(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The index whose mass each uniform falls in, and how far into that mass, which is a uniform again."""
     # A float32 sum near 1 would swallow the many tokens whose probability is below 6e-8.
-    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cdf, uniforms[:, None] * cdf[:, -1:], right=True)[:, 0]
-    return tokens, _pick(logprobs, tokens)
+    cdf = pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    target = uniforms * cdf[:, -1:]
+    end = torch.searchsorted(cdf, target, right=True)
+    low, high = cdf.gather(-1, index := end - 1), cdf.gather(-1, end)
+    return index, ((target - low) / (high - low)).clamp(max=_BELOW_ONE)
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, sampling: SamplingConfig, banned: Sequence[int] = ()) -> Logprobs:

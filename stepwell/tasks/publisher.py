@@ -26,9 +26,31 @@ class WeightPublisher:
         self._connected: Counter[str] = Counter()
         """The fleet's `starts` when the generators' routes were opened. Empty unless those are in order."""
         self._failures = 0
+        self._synced: object = None
+        """All that the last sync depended on. Each phase that samples asks for one, and a round trip is slow."""
+
+    @property
+    def is_in_store(self) -> bool:
+        return self._published is not None
 
     def sync(self, version: Version) -> None:
         """Does nothing if the generators have the version, so a phase that may have replaced one can call this."""
+        state = version, self._fleet.starts.copy(), self._attempts.step, self._attempts.used
+        if state != self._synced or self._attempts.failure or self._fleet.setup.offloads:
+            self._synced = None
+            self._sync(version)
+            self._synced = state
+
+    def held(self) -> dict[int, Version]:
+        """The trainer's versions that every generator holds, by number."""
+        versions = set.intersection(*self._fleet.generators.each(lambda generator: generator.versions()))
+        return {each.number: each for each in versions}
+
+    def forget(self) -> None:
+        """The store is about to drop the published version."""
+        self._published = None
+
+    def _sync(self, version: Version) -> None:
         trainer, generators = self._fleet.trainer, self._fleet.generators
         recipe = self._fleet.setup.recipe
         lag = recipe.algorithm.lag if recipe.env.has_episodes else 0  # single replies are done before the next sync
@@ -44,15 +66,6 @@ class WeightPublisher:
             trainer.publish(version, prefix)
             self._published = version, prefix
         generators.as_one.pull(*self._published)
-
-    def held(self) -> dict[int, Version]:
-        """The trainer's versions that every generator holds, by number."""
-        versions = set.intersection(*self._fleet.generators.each(lambda generator: generator.versions()))
-        return {each.number: each for each in versions - {Version.as_loaded(self._fleet.setup.inputs.model.revision)}}
-
-    def forget(self) -> None:
-        """The store is about to drop the published version."""
-        self._published = None
 
     def _send_directly(self, version: Version, *, to_all: bool) -> bool:
         fleet, choice = self._fleet, self._fleet.setup.recipe.policy.generation.weight_sync
@@ -97,5 +110,6 @@ class WeightPublisher:
         return bool(self._shared and self._shared[::2] == (version, self._fleet.starts["trainer"]))
 
     def _expect_in_trainer(self, version: Version) -> None:
-        if self._fleet.trainer.receipt().version != version:  # with a lag, it may have gone on
+        may_have_gone_on = self._fleet.setup.recipe.algorithm.lag or self._attempts.used > 1
+        if may_have_gone_on and self._fleet.trainer.receipt().version != version:
             raise VersionGone(f"no copy of version {version.number} is left for a generator that was replaced")

@@ -14,7 +14,7 @@ from stepwell.workers.actors.messages import Receipt
 @phase("train")
 def train(run: Run, step: int, batch: KVBatchMeta, version: Version, *, prefetch_to: int) -> Receipt:
     """While the trainer works, the batches up to step `prefetch_to` are collected. `version` is the newest."""
-    if not unsealed_steps(run, step + 1, prefetch_to):
+    if run.publisher.is_in_store and not unsealed_steps(run, step + 1, prefetch_to):
         clear_store(run, only="weights")  # now, so that their memory is free again when the next ones are published
     run.residency.enter("training")
     digest, settings = run.journal.seals[step].digest, run.plan.update_settings(step)

@@ -35,6 +35,20 @@ def test_tokens_are_drawn_with_the_probabilities_that_both_sides_report(sampling
     torch.testing.assert_close(trainer.full, (LOGITS[0] / sampling.temperature).log_softmax(-1)[tokens])
 
 
+@pytest.mark.parametrize("vocabulary", [1024, 1001])
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_a_large_vocabulary_gives_the_tokens_of_one_running_sum(vocabulary, top_k):
+    random = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(300, vocabulary, generator=random)
+    uniforms = torch.rand(300, dtype=torch.float64, generator=random)
+    uniforms[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    tokens, logprobs = sample(logits, uniforms, SamplingConfig(top_k=top_k))
+    expected = TopKLogitsWarper(top_k or vocabulary)(None, logits).double().softmax(-1)
+    cdf = expected.cumsum(-1)
+    assert tokens.tolist() == (cdf <= uniforms[:, None] * cdf[:, -1:]).sum(-1).tolist()
+    torch.testing.assert_close(logprobs, expected[range(300), tokens].log().float())
+
+
 def test_the_extreme_uniforms_never_draw_a_removed_token():
     logits = torch.tensor([[0.0, 5.0, 4.0, 0.0]] * 2)
     tokens, _ = sample(logits, torch.tensor([0, 1 - 2**-53], dtype=torch.float64), SamplingConfig(top_k=2))

@@ -27,7 +27,6 @@ CALLS = [
     ("scorer.show", 4, 1),
     ("trainer.update", 4, 1),
     ("store.sweep", 3, 1),
-    ("store.sweep", 3, 2),
     ("trainer.export", 4, 1),
 ]
 WRITES = [("journal.validations", 3, 1), ("journal.seals", 4, 1), ("journal.commits", 3, 1), ("journal.commits", 4, 1)]

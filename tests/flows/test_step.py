@@ -127,7 +127,10 @@ def test_a_dataset_smaller_than_a_batch_repeats_its_prompt_as_separate_groups(pr
 @pytest.mark.parametrize(("value", "remedy"), [("0.3", "partial credit"), ("None", "on_none: skip")])
 def test_with_no_signal_the_weights_stay_and_the_run_fails_unregistered(project, prefect, monkeypatch, value, remedy):
     project.write("rewards.py", f"def score(completion): return {value}")
-    recipe, runtime = project.recipe("grpo.max_num_steps=2", "name=flat"), Runtime(())
+    recipe, runtime = (
+        project.recipe("grpo.max_num_steps=2", "name=flat", "policy.generation.weight_sync=data_plane"),
+        Runtime(()),
+    )
     monkeypatch.setenv("STEPWELL_RUNS_DIR", str(project.folder))
     with pytest.raises(RunFailed, match=f"(?s)no step had any signal.*{remedy}"):
         train(recipe, None, runtime=runtime)
@@ -147,7 +150,7 @@ def test_with_no_signal_the_weights_stay_and_the_run_fails_unregistered(project,
         second.metrics["train/zero_signal_groups"],
     ) == (0, 0, 1)
     assert "train/approx_entropy" not in second.metrics
-    assert runtime.count("trainer.share_weights") == 1
+    assert runtime.count("trainer.publish") == 1
 
 
 def test_what_rewards_log_is_a_metric_and_no_part_of_the_batch(project):

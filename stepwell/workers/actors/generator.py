@@ -42,6 +42,7 @@ class GeneratorWorker(GpuWorker):
         super().__init__(setup)
         folder, self._policy = model_folder(setup.inputs.model), setup.recipe.policy
         serves = setup.recipe.env.has_episodes
+        has_trainer = Journal(setup.run_folder).is_a_run()  # an evaluation's folder is not one
         build = partial(
             build_generator,
             folder,
@@ -49,6 +50,7 @@ class GeneratorWorker(GpuWorker):
             threads=self.threads,
             can_sleep=setup.offloads,
             serves_episodes=serves,
+            awaits_weights=has_trainer,
         )
         is_torch_on_cpu = self._policy.generation.backend == "transformers" and not torch.cuda.is_available()
         self.backend = on_one_thread(build) if serves and is_torch_on_cpu else build()
@@ -59,6 +61,8 @@ class GeneratorWorker(GpuWorker):
         self._datasets = {split: Dataset(Journal(setup.run_folder).data, split) for split in setup.inputs.data}
         self._images = ImageStore(Journal(setup.run_folder).data)
         self._versions = HeldVersions(self.backend, Version.as_loaded(setup.inputs.model.revision))
+        if has_trainer:
+            self._versions.clear()
         self._scheduler = Scheduler(self.backend, self._versions)
         if setup.offloads:
             self.keep_on_gpu("nothing")
@@ -67,6 +71,7 @@ class GeneratorWorker(GpuWorker):
         return self.backend.describe()
 
     def versions(self) -> set[Version]:
+        self._forget_lost_version()
         return self._versions.all()
 
     def adopt(self, version: Version, keep_from: int | None) -> bool:
@@ -74,6 +79,7 @@ class GeneratorWorker(GpuWorker):
 
         Batches under way need the versions from `keep_from` on, so the next load keeps those.
         """
+        self._forget_lost_version()
         return self._scheduler.adopt(version, keep_from)
 
     def keep_on_gpu(self, resident: Resident) -> None:
@@ -158,7 +164,13 @@ class GeneratorWorker(GpuWorker):
 
     def _load(self, version: Version, load: Callable[[], None]) -> None:
         with self._scheduler.paused():
+            self._forget_lost_version()
             self._versions.load(version, load)
+
+    def _forget_lost_version(self) -> None:
+        """Only a generator of single replies reads the trainer's memory, and it holds no other version."""
+        if not self.setup.recipe.env.has_episodes and self.backend.has_lost_weights():
+            self._versions.clear()
 
     def _columns(self, row: Row, opening: Opening, replies: list[Reply]) -> Columns:
         # The reply's prefix has no column of its own: all groups must have the same columns, and most have no prefix.

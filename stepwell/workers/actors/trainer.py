@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -147,6 +147,7 @@ class TrainerWorker(_ModelWorker):
             return self._receipt
         self._expect(step - 1)
         self._is_mid_update = True
+        self._weight_sender.revoke()
         try:
             metrics, usage = _train(self, sharded(self.client, self.backend, batch), settings)
         except DataLost:  # which comes before any optimizer call
@@ -179,7 +180,10 @@ class TrainerWorker(_ModelWorker):
             deque(weights, maxlen=0)  # gathering them takes every rank, to the end
 
     def share_weights(self, version: Version) -> SharedMemoryRoute:
-        return self._weight_sender.share(repr(version), self._shards_of(version))
+        # With a lag, generators sample during the update. Megatron's parameters are views of its own buffers.
+        may_move = not self.recipe.algorithm.lag and self.recipe.policy.backend == "torch"
+        movable = cast(Any, self.backend).model.named_parameters() if may_move else ()
+        return self._weight_sender.share(repr(version), self._shards_of(version), movable)
 
     def listen_for_generators(self, *, ipc: bool, broadcast: bool) -> Endpoints:
         return self._weight_sender.listen(self.address, ipc=ipc, broadcast=broadcast)
@@ -196,7 +200,7 @@ class TrainerWorker(_ModelWorker):
         self._checkpoint_writer.prepare(self.backend.shards())
 
     def save_checkpoint(self, step: int) -> None:
-        """Copies the state to the host, and writes it from there in the background."""
+        """Takes a snapshot of the state, and writes it in the background."""
         self._expect(step)
         self._checkpoint_writer.start(self._receipt.version, self.backend.snapshot)
 
@@ -207,6 +211,7 @@ class TrainerWorker(_ModelWorker):
     def load_checkpoint(self, step: int) -> Receipt:
         """Raises `DamagedCheckpoint` before it changes anything."""
         manifest = self._checkpoints.verify(step)
+        self._weight_sender.revoke()
         self.backend.load(self._checkpoints.folder(step))
         self._receipt = self._new_receipt(step)
         if self._receipt.version.fingerprint != manifest.fingerprint:

@@ -87,7 +87,13 @@ class GeneratorBackend(Protocol):
         """Connects each of its tensor-parallel ranks to the trainer."""
 
     def receive_weights(self, version: str) -> None:
-        """As `load_weights`, with each rank taking the tensors from its own route."""
+        """As `load_weights`, with each rank taking the tensors from its own route.
+
+        A generator of single replies may compute straight from the trainer's shared memory, and copy nothing.
+        """
+
+    def has_lost_weights(self) -> bool:
+        """Whether the trainer has begun to overwrite the shared memory that the weights in use are in."""
 
     def sleep(self) -> None:
         """Frees the GPU, and drops what `load_weights` sets. None are kept then. It may already be asleep."""

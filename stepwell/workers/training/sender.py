@@ -1,11 +1,12 @@
 """A trainer rank's end of every direct route to the generators. All ranks make each call together."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stepwell.errors import DataLost
@@ -18,7 +19,7 @@ from stepwell.workers.transfer.ipc import Arena, IpcListener, IpcSender
 from stepwell.workers.transfer.pinned import synchronize
 from stepwell.workers.transfer.routes import BroadcastRoute, Endpoints, IpcRoute, SharedMemoryRoute
 from stepwell.workers.transfer.shards import Shards
-from stepwell.workers.transfer.shared_memory import Segment, seal, segment_bytes, unseal
+from stepwell.workers.transfer.shared_memory import Segment, matrices_together, seal, segment_bytes, unseal
 
 
 class _InFlight(NamedTuple):
@@ -30,6 +31,7 @@ class WeightSender:
     def __init__(self, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
         self._ranks, self._device, self._dtype = ranks, device, dtype
         self._segment: Segment | None = None
+        self._holds_parameters = False
         self._listener: IpcListener | None = None
         self._store: TCPStore | None = None
         self._links: list[IpcSender | Broadcast] = []
@@ -38,19 +40,33 @@ class WeightSender:
         self._kept_arena: Arena | None = None
         """torch never frees CUDA memory that a lost receiver had a handle of, so that arena serves from then on."""
 
-    def share(self, version: str, shards: Shards) -> SharedMemoryRoute:
-        """Every version goes into the same segment, since new pages take longer to get than to fill."""
-        ranks, manifest = self._ranks, Manifest.of(version, shards, self._dtype)
+    def share(self, version: str, shards: Shards, movable: Iterable[tuple[str, Tensor]] = ()) -> SharedMemoryRoute:
+        """Every version goes into the same segment, since new pages take longer to get than to fill.
+
+        `movable` parameters move into the segment where they can, and later versions then take no copy of them.
+        From then on, call `revoke` before changing one.
+        """
+        ranks, manifest = self._ranks, Manifest.of(version, matrices_together(shards), self._dtype)
         if self._segment is None:
             created = ranks.agree(lambda: None if ranks.rank else Segment.create(segment_bytes(manifest)))
             path = ranks.gather(created.path if created else "")[0]
             self._segment = ranks.agree(lambda: created or Segment(path, writable=True))
         unseal(self._segment)
-        write_own_blocks(manifest.as_one_bucket(), shards, self._segment.memory)
+        parameters = dict(movable if ranks.size == 1 else ())
+        for name, place in manifest.as_one_bucket().views(self._segment.memory):
+            if (parameter := parameters.get(name)) is None or not _fits(parameter, place):
+                write_own_blocks(shards[name], place)
+            elif parameter.data_ptr() != place.data_ptr():
+                parameter.data, self._holds_parameters = self._segment.alias(place).copy_(parameter.data), True
         ranks.gather(None)
         if ranks.rank == 0:
             seal(self._segment, manifest)
         return ranks.gather(SharedMemoryRoute(self._segment.path))[0]
+
+    def revoke(self) -> None:
+        """Tells generators that the shared version is gone, if the parameters are what they read."""
+        if self._segment and self._holds_parameters:
+            unseal(self._segment)
 
     def listen(self, address: str, *, ipc: bool, broadcast: bool) -> Endpoints:
         """Drops the earlier links. Returns where receivers find this rank, without waiting for them."""
@@ -111,3 +127,9 @@ class WeightSender:
     def _close(self) -> None:
         while self._links:
             self._links.pop().close()
+
+
+def _fits(parameter: Tensor, place: Tensor) -> bool:
+    """Whether the parameter would be the same in every way but its address. A DTensor is no `nn.Parameter` by type."""
+    is_plain = type(parameter) is nn.Parameter and parameter.numel() > 0 and parameter.is_contiguous()
+    return is_plain and (parameter.device, parameter.dtype, parameter.shape) == (place.device, place.dtype, place.shape)

@@ -14,10 +14,10 @@ from stepwell.workers.transfer.buckets import Bucket, padded_bytes
 from stepwell.workers.transfer.shards import Shard, Shards
 
 
-def write_own_blocks(bucket: Bucket, shards: Shards, memory: Tensor) -> None:
+def write_own_blocks(shard: Shard, whole: Tensor) -> None:
     """Leaves the other ranks' elements as they are."""
-    for name, whole in bucket.views(memory):
-        _write(shards[name], whole)
+    for block in shard.owned:
+        whole[block.slices].copy_(block.values)
 
 
 def gather_bucket(bucket: Bucket, shards: Shards, memory: Tensor, *, everywhere: bool) -> None:
@@ -25,7 +25,8 @@ def gather_bucket(bucket: Bucket, shards: Shards, memory: Tensor, *, everywhere:
     data = bucket.data(memory)
     if _has_peers():
         data.zero_()
-    write_own_blocks(bucket, shards, memory)
+    for name, whole in bucket.views(memory):
+        write_own_blocks(shards[name], whole)
     if _has_peers() and everywhere:
         dist.all_reduce(data.view(torch.int32))
     elif _has_peers():
@@ -42,15 +43,10 @@ def whole_weight(shard: Shard, dtype: torch.dtype, device: torch.device) -> Tens
         return shard.owned[0].values.to(dtype)
     words = torch.zeros(padded_bytes(shard.shape, dtype) // 4, dtype=torch.int32, device=device)
     whole = words.view(dtype)[: shard.shape.numel()].view(shard.shape)
-    _write(shard, whole)
+    write_own_blocks(shard, whole)
     if _has_peers():
         dist.all_reduce(words)
     return whole
-
-
-def _write(shard: Shard, whole: Tensor) -> None:
-    for block in shard.owned:
-        whole[block.slices].copy_(block.values)
 
 
 def _has_peers() -> bool:

@@ -6,6 +6,7 @@ import struct
 import warnings
 import weakref
 from collections.abc import Generator
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from stepwell.errors import DataLost
 from stepwell.workers.transfer.buckets import Manifest
+from stepwell.workers.transfer.shards import Shards
 
 _MANIFEST_SPAN = struct.Struct("qq")
 """The segment's last bytes: where its manifest starts and stops. They are zero while the weights are written."""
@@ -43,6 +45,17 @@ class Segment:
         weakref.finalize(segment, os.close, descriptor)
         return segment
 
+    def alias(self, view: Tensor) -> Tensor:
+        """A view of `memory`, with a storage of its own. Whatever saves or moves storages then sees no other weight."""
+        offset = view.data_ptr() - self.memory.data_ptr()
+        return torch.frombuffer(self.map, dtype=view.dtype, count=view.numel(), offset=offset).view(view.shape)
+
+
+def matrices_together(shards: Shards) -> Shards:
+    """Moves each block's biases behind its matrices, so that a generator can read neighbouring matrices as one."""
+    blocks = groupby(shards, lambda name: name.rsplit(".", 2)[0])
+    return {name: shards[name] for _, names in blocks for name in sorted(names, key=lambda n: len(shards[n].shape) < 2)}
+
 
 def segment_bytes(manifest: Manifest) -> int:
     """With room for the longer name of any later version."""
@@ -62,10 +75,19 @@ def seal(segment: Segment, manifest: Manifest) -> None:
 
 class SharedMemoryReceiver:
     def __init__(self, path: str) -> None:
-        self._segment = Segment(path)
+        self._segment, self._received = Segment(path), b""
 
     def receive(self, version: str) -> Generator[tuple[str, Tensor]]:
-        start, stop = _MANIFEST_SPAN.unpack_from(self._segment.map, -_MANIFEST_SPAN.size)
-        if start == stop:
+        """The weights are read-only views of the segment, which stay right for as long as it `is_unchanged`."""
+        if not (text := self._manifest()):
             raise DataLost("the trainer's shared memory holds no complete version")
-        yield from Manifest.read(self._segment.map[start:stop], version).as_one_bucket().views(self._segment.memory)
+        manifest, self._received = Manifest.read(text, version), text
+        yield from manifest.as_one_bucket().views(self._segment.memory)
+
+    def is_unchanged(self) -> bool:
+        """Whether the segment is still sealed with the version that was last received."""
+        return self._manifest() == self._received
+
+    def _manifest(self) -> bytes:
+        start, stop = _MANIFEST_SPAN.unpack_from(self._segment.map, -_MANIFEST_SPAN.size)
+        return self._segment.map[start:stop]

@@ -49,7 +49,7 @@ def make_generator(folder, batch_size=64, precision="float32", threads=1, stop_s
     policy = PolicyConfig(
         model_name="tiny", precision=precision, deterministic=True, generation=generation, lora=lora or {}
     )
-    generator = TransformersGenerator(folder, policy, threads=threads)
+    generator = TransformersGenerator(folder, policy, threads=threads, serves_episodes=True)
     if lora:
         generator.load_weights(random_weights(generator, folder, 0))
     return generator

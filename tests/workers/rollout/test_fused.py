@@ -9,6 +9,7 @@ from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
 from tests.tiny import save_tiny_model
 
 IDS = torch.arange(3, 200, 7)
+LONG = IDS.repeat(8)
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 512}
 
 
@@ -21,9 +22,9 @@ def load(folder, seed):
     return model
 
 
-def logits(fused):
-    tree = TreeAttention([(len(IDS), [])], IDS.device, torch.float32)
-    return fused.head(fused.hidden_states(IDS, tree.positions, tree))
+def logits(fused, ids=IDS):
+    tree = TreeAttention([(len(ids), [])], ids.device, torch.float32)
+    return fused.head(fused.hidden_states(ids, tree.positions, tree))
 
 
 def through_one_buffer(parameters):
@@ -32,7 +33,7 @@ def through_one_buffer(parameters):
         yield name, buffer[: parameter.numel()].view_as(parameter).copy_(parameter)
 
 
-@pytest.mark.parametrize("prepack", sorted({False, has_onednn()}))
+@pytest.mark.parametrize("layout", ["torch", *["onednn", "prepacked"] * has_onednn()])
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -43,18 +44,19 @@ def through_one_buffer(parameters):
         ("qwen3", {"rms_norm_eps": 0.1}),
     ],
 )
-def test_logits_equal_those_of_transformers_before_and_after_new_weights(tmp_path, family, changes, prepack):
+def test_logits_equal_those_of_transformers_before_and_after_new_weights(tmp_path, family, changes, layout):
     first, second = (load(save_tiny_model(tmp_path, family, **changes), seed) for seed in (1, 2))
-    expected = [model(IDS[None]).logits[0] for model in (first, second)]
-    assert can_fuse(first.config, prepack=prepack)
-    fused = FusedRunner(first, prepack=prepack)
+    expected = [model(LONG[None]).logits[0] for model in (first, second)]
+    assert can_fuse(first.config, layout)
+    fused = FusedRunner(first, IDS.device, layout)
     assert not any(parameter.numel() for parameter in first.parameters())
-    torch.testing.assert_close(logits(fused), expected[0], atol=1e-4, rtol=0)
+    for length in (1, 2, 4, 5, 16, len(LONG)):  # the number of tokens chooses the kernels
+        torch.testing.assert_close(logits(fused, LONG[:length]), expected[0][:length], atol=1e-4, rtol=0)
     fused.load(through_one_buffer(sorted(second.named_parameters(), key=lambda item: item[0][::-1])))
-    torch.testing.assert_close(logits(fused), expected[1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits(fused), expected[1][: len(IDS)], atol=1e-4, rtol=0)
 
 
 def test_a_family_that_transformers_builds_in_another_way_is_left_to_it(tmp_path, monkeypatch):
     config = load(save_tiny_model(tmp_path), 0).config
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(mlp.up_proj(x)))
-    assert not can_fuse(config, prepack=False)
+    assert not can_fuse(config, "torch")

@@ -1,6 +1,7 @@
 import json
 import math
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -176,6 +177,20 @@ def test_a_prompt_is_read_once_and_a_finished_row_no_more(tiny, monkeypatch):
     sizes.clear()
     small.generate([Request([1], range(10), 3)], SamplingConfig(), ())
     assert max(sizes) == 4
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_start_that_prompts_have_in_common_is_read_once(tiny, family):
+    start, generator = list(range(40, 52)), make_generator(tiny(family))
+    ends = [[7], [7], [7, 9], [8, 3, 5], list(range(60, 100))]
+    requests = [Request(start + end, [i, i + 10], 5) for i, end in enumerate(ends)]
+    alone = [generator.generate([request], SamplingConfig(), ())[0] for request in requests]
+    with mock.patch.object(generator._runner, "hidden_states", wraps=generator._runner.hidden_states) as forward:
+        together = generator.generate(requests, SamplingConfig(), ())
+    assert len(forward.call_args_list[0].args[0]) == len(start) + sum(map(len, ends))
+    assert ids_of(together) == ids_of(alone)
+    logprobs = [[reply.logprobs for group in groups for reply in group] for groups in (together, alone)]
+    np.testing.assert_allclose(*logprobs, atol=1e-5)
 
 
 def test_the_models_generation_config_has_no_say(tiny, tmp_path):

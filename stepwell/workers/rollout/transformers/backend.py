@@ -1,7 +1,7 @@
 """The transformers generator."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.configs.policy import PolicyConfig, SamplingConfig
+from stepwell.errors import DataLost
 from stepwell.workers.models.compute import configure, half_the_threads, load_model
 from stepwell.workers.models.linear import has_onednn
 from stepwell.workers.models.lora import add_adapters
@@ -22,7 +23,8 @@ from stepwell.workers.rollout.stops import StopStrings
 from stepwell.workers.rollout.transformers.continuous import ContinuousBatcher
 from stepwell.workers.rollout.transformers.decode import decode
 from stepwell.workers.rollout.transformers.decoders import Decoder, SharedPrefixDecoder
-from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse
+from stepwell.workers.rollout.transformers.fused import FusedRunner, can_fuse, fusable_skeleton
+from stepwell.workers.rollout.transformers.fused_layer import Layout
 from stepwell.workers.rollout.transformers.invariant import BatchInvariant
 from stepwell.workers.rollout.transformers.plain import PaddedDecoder, PlainDecoder, can_pad
 from stepwell.workers.rollout.transformers.prefix_cache import PrefixCache
@@ -36,28 +38,50 @@ from stepwell.workers.rollout.transformers.versions import WeightVersions
 from stepwell.workers.transfer.parking import Parking, release_cached_memory
 from stepwell.workers.transfer.receiver import open_route
 from stepwell.workers.transfer.routes import Route
+from stepwell.workers.transfer.shared_memory import SharedMemoryReceiver
 
 CACHE_BYTES = 2 * 2**30
 """The prefix cache of all versions together grows up to this, and further only for the requests being decoded."""
 
+Weights = Iterable[tuple[str, Tensor]]
+
 
 class TransformersGenerator:
-    """A `GeneratorBackend`. `generate` has a cache for each batch, and only `TurnRequest`s use the prefix cache."""
+    """A `GeneratorBackend`. `generate` has a cache for each batch, and only `TurnRequest`s use the prefix cache.
 
-    def __init__(self, model_dir: Path, policy: PolicyConfig, *, threads: int) -> None:
+    One that `serves_episodes` always has a copy of its weights: it decodes while the trainer works, and keeps versions.
+    """
+
+    def __init__(
+        self,
+        model_dir: Path,
+        policy: PolicyConfig,
+        *,
+        threads: int,
+        serves_episodes: bool = False,
+        awaits_weights: bool = False,
+    ) -> None:
         self._compute = compute = configure(policy, threads)
+        layout: Layout = "torch"
+        if compute.takes_onednn and has_onednn():
+            layout = "prepacked" if serves_episodes else "onednn"
         with half_the_threads():
-            model = load_model(model_dir, compute, compute.dtype, policy.vision)
-            prepack = compute.takes_onednn and has_onednn()
-            self._plain_model = None if enable_packing(model) else model
-            fuses = not (self._plain_model or policy.lora.enabled) and can_fuse(model.config, prepack=prepack)
+            all_arrive = awaits_weights and not (policy.lora.enabled or policy.vision.enabled)
+            skeleton = fusable_skeleton(model_dir, compute, layout) if all_arrive else None
+            model = skeleton or load_model(model_dir, compute, compute.dtype, policy.vision)
+            self._plain_model = None if skeleton or enable_packing(model) else model
+            fuses = skeleton or (not (self._plain_model or policy.lora.enabled) and can_fuse(model.config, layout))
             self._pads = bool(self._plain_model) and can_pad(model.config)
         if policy.lora.enabled:
             add_adapters(model, policy)
         self._tower = VisionTower(model, model_dir, policy.vision, compute.device) if policy.vision.enabled else None
         self._encode = PromptEncoder(self._tower, compute.device, is_trained=policy.vision.train_tower)
         self._sampler = Sampler(placeholder_ids(model.config) if self._tower else [], compute.device)
-        self._runner: ModelRunner = FusedRunner(model, prepack=prepack) if fuses else PlainRunner(model, self._tower)
+        fused = FusedRunner(model, compute.device, layout) if fuses else None
+        self._runner: ModelRunner = fused or PlainRunner(model, self._tower)
+        self._borrower = None if serves_episodes else fused
+        self._lender: SharedMemoryReceiver | None = None
+        """Of the weights in use, if they are not a copy."""
         self._batch_size = policy.generation.decode_batch_size
         self._stop_strings = StopStrings(model_dir, policy.generation.stop_strings)
         self._trained, self._frozen = Parking(compute.device, "unneeded"), Parking(compute.device, "frozen")
@@ -76,6 +100,7 @@ class TransformersGenerator:
         self, requests: Sequence[Request], sampling: SamplingConfig | None, stop_ids: Collection[int]
     ) -> list[list[Reply]]:
         self._check(requests)
+        self._check_weights()
 
         def stops(ids: list[int]) -> bool:
             return ids[-1] in stop_ids or self._stop_strings.end(ids)
@@ -87,6 +112,7 @@ class TransformersGenerator:
             decoded = iter(decode(decoder, parts, list(map(self._encode, parts)), self._sampler, sampling, stops))
             for index, part in batch.items():
                 replies[index] += [next(decoded) for _ in part.seeds]
+        self._check_weights()
         return replies
 
     def add_request(self, name: int, request: TurnRequest) -> None:
@@ -104,6 +130,7 @@ class TransformersGenerator:
         return self._batcher.step(self._versions.root) | self._serial.step()
 
     def keep_weights(self, name: int) -> None:
+        assert not self._lender, "weights in the trainer's memory can't be kept"
         self._versions.keep(name)
 
     def use_weights(self, name: int) -> None:
@@ -113,10 +140,9 @@ class TransformersGenerator:
     def drop_weights(self, name: int) -> None:
         self._versions.drop(name)
 
-    @torch.no_grad()
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._encode.clear_cache()
-        self._versions.load(tensors)
+        self._replace_weights(self._runner.load, tensors)
+        self._lender = None
 
     def open_routes(self, routes: Sequence[Route]) -> None:
         (route,) = routes
@@ -124,7 +150,14 @@ class TransformersGenerator:
 
     def receive_weights(self, version: str) -> None:
         with closing(self._receiver.receive(version)) as tensors:
-            self.load_weights(tensors)
+            if self._borrower and isinstance(self._receiver, SharedMemoryReceiver):
+                self._lender = self._receiver
+                self._replace_weights(self._borrower.borrow, tensors)
+            else:
+                self.load_weights(tensors)
+
+    def has_lost_weights(self) -> bool:
+        return bool(self._lender and not self._lender.is_unchanged())
 
     def sleep(self) -> None:
         self._versions.clear()
@@ -146,6 +179,16 @@ class TransformersGenerator:
             return not self._plain_model and (
                 not self._kernels or self._kernels.covers(self._runner, self._compute.dtype)
             )
+
+    @torch.no_grad()
+    def _replace_weights(self, take: Callable[[Weights], None], tensors: Weights) -> None:
+        self._encode.clear_cache()
+        self._versions.replace()
+        take(tensors)
+
+    def _check_weights(self) -> None:
+        if self.has_lost_weights():
+            raise DataLost("the trainer has changed the weights in its shared memory")
 
     def _check(self, requests: Sequence[Request | TurnRequest]) -> None:
         check_requests(requests)

@@ -5,10 +5,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from stepwell.workers.models.attention import TreeAttention
-from stepwell.workers.rollout.transformers.prompts import Prompt, prefill_passes
+from stepwell.workers.rollout.transformers.prompts import Prompt, prefill_passes, shared_length
 from stepwell.workers.rollout.transformers.runner import ModelRunner
 
 
@@ -77,7 +76,14 @@ class SharedPrefixDecoder:
     def _prefill(self, prompts: Sequence[Prompt], run: slice, rows: int) -> Tensor:
         """Stores the keys and values of `prompts[run]`, and returns the hidden state of each one's last token."""
         lengths, longest = [len(prompt.ids) for prompt in prompts[run]], max(len(prompt.ids) for prompt in prompts)
-        tree = TreeAttention([(length, []) for length in lengths], self._device, self._dtype)
+        shared = shared_length(prompts[run])
+        own = [length - shared for length in lengths]
+        tree = TreeAttention([(shared, own)] if shared else [(each, []) for each in own], self._device, self._dtype)
+        ends = torch.tensor(own, device=self._device).cumsum(0) + shared
+        # Where each prompt's tokens are in the row. Padding repeats the last one.
+        places = torch.arange(max(lengths), device=self._device)
+        sizes = torch.tensor(lengths, device=self._device)[:, None]
+        places = torch.where(places < shared, places, places.minimum(sizes - 1) + ends[:, None] - sizes).flatten()
 
         def attend(layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             self._heads = heads = key.shape[1]
@@ -87,15 +93,15 @@ class SharedPrefixDecoder:
                     *(x.new_empty(rows * heads, self._capacity, x.shape[2]) for x in (key, value)),
                 )
             for stored, new in zip(self._caches[layer][:2], (key, value), strict=True):
-                padded = pad_sequence(list(new.split(lengths)), batch_first=True).transpose(1, 2)
+                padded = new.index_select(0, places).unflatten(0, (len(lengths), -1)).transpose(1, 2)
                 stored.view(len(prompts), heads, longest, -1)[run, :, : max(lengths)].copy_(padded)
             return tree(layer, query, key, value, scale)
 
-        ids = torch.cat([prompt.ids for prompt in prompts[run]]).to(self._device)
-        positions = torch.cat([prompt.positions for prompt in prompts[run]], -1).to(self._device)
+        parts = [(prompt, shared if index else 0) for index, prompt in enumerate(prompts[run])]
+        ids = torch.cat([prompt.ids[start:] for prompt, start in parts]).to(self._device)
+        positions = torch.cat([prompt.positions[..., start:] for prompt, start in parts], -1).to(self._device)
         features = [each for prompt in prompts[run] for each in prompt.features]
-        hidden = self._runner.hidden_states(ids, positions, attend, features)
-        return hidden[torch.tensor(lengths, device=self._device).cumsum(0) - 1]
+        return self._runner.hidden_states(ids, positions, attend, features)[ends - 1]
 
     def _assign_slots(self, slots: Tensor) -> None:
         """`slots` has each line's index in the grid. An empty slot repeats the first line."""

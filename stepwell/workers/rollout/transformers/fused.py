@@ -2,84 +2,53 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding, linear, rms_norm
-from transformers import PreTrainedConfig
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+from torch.overrides import has_torch_function
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from stepwell.workers.models.attention import TreeAttention
-from stepwell.workers.models.linear import prepacked_linear
+from stepwell.workers.models.compute import Compute
 from stepwell.workers.models.miniature import tiny_random_model
-from stepwell.workers.models.packed import Attend
+from stepwell.workers.models.packed import Attend, can_pack
+from stepwell.workers.models.skeleton import build_skeleton, weight_files
 from stepwell.workers.models.vision import ImageFeatures
+from stepwell.workers.rollout.transformers.fused_layer import (
+    MKL_TOKENS,
+    Layer,
+    Layout,
+    Linear,
+    Norm,
+    as_columns,
+    as_rows,
+)
 from stepwell.workers.rollout.transformers.weights import FusedWeights
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 WRAPPERS = ("idefics3", "llava", "mistral3", "smolvlm")
 """Multimodal families that only put their images' features among the embeddings of such a language model."""
+_FEW_TOKENS = range(MKL_TOKENS.stop, 97)
+"""These go through the layers as columns. With more, oneDNN's rearranging of the weights costs no more."""
 
 log = logging.getLogger(__name__)
-
-
-class _Linear:
-    """Linear layers with one input, as one product."""
-
-    def __init__(self, weights: FusedWeights, *layers: Any) -> None:
-        self._weight = weights.add(*(layer.weight for layer in layers), may_prepack=True)
-        self._bias = None if layers[0].bias is None else weights.add(*(layer.bias for layer in layers))
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        product = prepacked_linear if self._weight.is_prepacked else linear
-        return product(rows, self._weight.value, self._bias.value if self._bias else None)
-
-
-class _Norm:
-    def __init__(self, weights: FusedWeights, norm: Any) -> None:
-        self._weight, self._size, self._eps = weights.add(norm.weight), norm.weight.shape, norm.variance_epsilon
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows, self._size, self._weight.value, self._eps)
-
-
-class _Layer:
-    def __init__(self, weights: FusedWeights, layer: Any) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._head_size, self._scale, self._activation = attention.head_dim, attention.scaling, mlp.act_fn.forward
-        self._heads = [each.out_features // self._head_size for each in (attention.q_proj, attention.k_proj)]
-        self._first_norm = _Norm(weights, layer.input_layernorm)
-        self._qkv = _Linear(weights, attention.q_proj, attention.k_proj, attention.v_proj)
-        self._head_norms = [_Norm(weights, each) for name, each in attention.named_children() if name.endswith("_norm")]
-        self._out = _Linear(weights, attention.o_proj)
-        self._second_norm = _Norm(weights, layer.post_attention_layernorm)
-        self._gate_up = _Linear(weights, mlp.gate_proj, mlp.up_proj)
-        self._down = _Linear(weights, mlp.down_proj)
-
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = self._qkv(self._first_norm(hidden)).view(len(hidden), -1, self._head_size)
-        rotated, value = heads.split_with_sizes([sum(self._heads), self._heads[1]], 1)
-        if self._head_norms:
-            parts = zip(self._head_norms, rotated.split_with_sizes(self._heads, 1), strict=True)
-            rotated = torch.cat([norm(part) for norm, part in parts], 1)
-        rotated = (rotated * cos).addcmul_(rotated.roll(self._head_size // 2, -1), sin)
-        query, key = rotated.split_with_sizes(self._heads, 1)
-        hidden = self._out(attend(self, query, key, value, self._scale).flatten(1)).add_(hidden)
-        gate, up = self._gate_up(self._second_norm(hidden)).chunk(2, -1)
-        return self._down(self._activation(gate).mul_(up)).add_(hidden)
 
 
 class FusedRunner:
     """A `ModelRunner` for models that `can_fuse`. It takes the weights away from the model, but for a tower's."""
 
-    def __init__(self, model: Any, *, prepack: bool) -> None:
-        body, self._weights = model.get_decoder(), FusedWeights(model, prepack)
-        self._config = model.config
+    def __init__(self, model: Any, device: torch.device, layout: Layout) -> None:
+        body, self._weights = model.get_decoder(), FusedWeights(model, device, layout == "prepacked")
+        self._config, self._layout = model.config, layout
         self._embeddings = self._weights.add(body.embed_tokens.weight)
         self._rotary = body.rotary_emb
-        self._layers = [_Layer(self._weights, layer) for layer in body.layers]
-        self._norm = _Norm(self._weights, body.norm)
-        self._head = _Linear(self._weights, model.get_output_embeddings())
+        self._layers = [Layer(self._weights, layout, layer) for layer in body.layers]
+        self._norm = Norm(self._weights, body.norm)
+        self._head = Linear(self._weights, layout, model.get_output_embeddings())
         self._weights.move_from_model()
 
     def hidden_states(
@@ -91,15 +60,26 @@ class FusedRunner:
             hidden.masked_scatter_(is_image, torch.cat([each.embeddings for each in features]).to(hidden.dtype))
         cos, sin = (each[0, :, None] for each in self._rotary(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()  # the sign of the rotation, once for all layers
+        if self._takes_columns(hidden):
+            columns = as_columns(hidden)
+            for layer in self._layers:
+                columns = layer.on_columns(columns, cos, sin, attend)
+            return self._norm(as_rows(columns, len(ids)))
         for layer in self._layers:
             hidden = layer(hidden, cos, sin, attend)
         return self._norm(hidden)
 
     def head(self, hidden: Tensor) -> Tensor:
+        if self._takes_columns(hidden):
+            return as_rows(self._head.on_columns(as_columns(hidden)), len(hidden))
         return self._head(hidden)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._weights.load(tensors)
+
+    def borrow(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """As `load`, but it computes straight from the tensors where it can, with the same bits as from copies."""
+        self._weights.borrow(tensors)
 
     def weights(self) -> tuple[list[Tensor], list[Tensor]]:
         return self._weights.values(), self._weights.frozen
@@ -115,9 +95,30 @@ class FusedRunner:
         for weight in self._weights:
             weight.detach()
 
+    def _takes_columns(self, hidden: Tensor) -> bool:
+        """Not under `BatchInvariant`, for which the number of tokens must not choose the kernels."""
+        return self._layout == "onednn" and len(hidden) in _FEW_TOKENS and not has_torch_function((hidden,))
+
+
+def fusable_skeleton(folder: Path, compute: Compute, layout: Layout) -> PreTrainedModel | None:
+    """A text model that `can_fuse`, without its weights. None for any other."""
+    config, files = AutoConfig.from_pretrained(folder), weight_files(folder)
+    if config.model_type not in FAMILIES or not files:
+        return None
+    # transformers unties a stored head that differs from the embeddings, which only loading shows.
+    if config.tie_word_embeddings and any("lm_head.weight" in safe_open(file, "pt").keys() for file in files):  # noqa: SIM118
+        return None
+    if not (can_pack(config, full_attention=True) and can_fuse(config, layout)):
+        return None
+    model = build_skeleton(folder)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(compute.dtype)
+    nn.Module.to(model.get_decoder().rotary_emb, compute.device)
+    return model
+
 
 @torch.no_grad()
-def can_fuse(config: PreTrainedConfig, *, prepack: bool) -> bool:
+def can_fuse(config: PreTrainedConfig, layout: Layout) -> bool:
     """For a model that takes packed rows: whether a small random one of its kind gives the same logits when fused."""
     if config.model_type in WRAPPERS:
         config = config.get_text_config()
@@ -126,7 +127,8 @@ def can_fuse(config: PreTrainedConfig, *, prepack: bool) -> bool:
     try:
         model, ids = tiny_random_model(config), torch.arange(1, 14) * 17
         expected = model(input_ids=ids[None], use_cache=False).logits[0]
-        fused, tree = FusedRunner(model, prepack=prepack), TreeAttention([(len(ids), [])], ids.device, expected.dtype)
+        fused = FusedRunner(model, ids.device, layout)
+        tree = TreeAttention([(len(ids), [])], ids.device, expected.dtype)
         if not (fused.head(fused.hidden_states(ids, tree.positions, tree)) - expected).norm() <= 1e-4 * expected.norm():
             raise ValueError("that changes its logits")
     # transformers may come to build these families in another way, and its own code is always right.

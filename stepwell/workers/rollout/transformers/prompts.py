@@ -14,6 +14,8 @@ from stepwell.workers.rollout.protocol import Request, TurnRequest
 
 PREFILL_ROW_TOKENS = 4096
 """Most tokens in a forward pass over the prompts of a batch, unless one prompt is longer."""
+LEAST_SHARED = 0.1
+"""A common start is computed once if that saves this share of the tokens. On a CPU, attention after it costs more."""
 RECENT_PROMPTS = 16
 """A trained tower's features are kept for this many prompts, in main memory, until the weights change."""
 
@@ -90,6 +92,16 @@ class PromptEncoder:
     def _encode_to_host(self, images: tuple[bytes, ...]) -> list[ImageFeatures]:
         assert self._tower
         return [each.to("cpu") for each in self._tower.encode(images)]
+
+
+def shared_length(prompts: Sequence[Prompt]) -> int:
+    """How many first tokens, such as a system prompt's, to compute once for all. Each prompt keeps its last token."""
+    if any(prompt.features for prompt in prompts):  # equal ids may stand for different images
+        return 0
+    most = min(len(prompt.ids) for prompt in prompts) - 1
+    starts = torch.stack([prompt.ids[:most] for prompt in prompts])
+    length = int((starts == starts[0]).all(0).cumprod(0).sum())
+    return length if length * (len(prompts) - 1) >= LEAST_SHARED * sum(len(prompt.ids) for prompt in prompts) else 0
 
 
 def prefill_passes(prompts: Sequence[Prompt], *, equal_lengths: bool = False) -> Iterator[slice]:

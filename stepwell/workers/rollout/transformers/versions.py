@@ -1,6 +1,6 @@
 """The sets of weights that the generator holds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -42,11 +42,11 @@ class WeightVersions:
         if version := self._kept.pop(name, None):
             self._release(version)
 
-    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def replace(self) -> None:
+        """Begins a new version. The runner is then given its weights."""
         if self._current in self._kept.values():
             self._runner.detach()
         self._switch(_Version())
-        self._runner.load(tensors)
 
     def clear(self) -> None:
         """Forgets the kept weights and every cache."""

@@ -135,6 +135,9 @@ class VllmGenerator:
         with self._updating():
             self._on_ranks("receive_buckets", version)
 
+    def has_lost_weights(self) -> bool:
+        return False
+
     def sleep(self) -> None:
         for name in list(self._kept):
             self.drop_weights(name)
