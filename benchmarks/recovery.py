@@ -15,12 +15,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
 from harness import machine, measure, start
 
 from stepwell.records import views
 from stepwell.records.journal import Journal
 
-VICTIMS = ["generator", "scorer", "trainer", "store", "driver"]
+VICTIMS = ["generator", "scorer", "trainer", "store", "driver", "gcs_server"]
 
 
 def main(kills: int, seed: int) -> None:
@@ -50,6 +51,8 @@ def repeat_under_kills(
             driver.kill()
             driver.wait()
             driver = start("train", *recipe, "--run-dir", hit.folder)
+        elif victim == "gcs_server":
+            next(each for each in psutil.Process(driver.pid).children(recursive=True) if each.name() == victim).kill()
         else:
             workers = {worker["role"]: worker["pid"] for worker in views.status(hit)["workers"]}
             os.kill(workers[victim], signal.SIGKILL)
@@ -94,4 +97,4 @@ def replayed_steps(journal: Journal) -> list[int]:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 10, int(sys.argv[2]) if sys.argv[2:] else 0)
+    main(int(sys.argv[1]) if sys.argv[1:] else 12, int(sys.argv[2]) if sys.argv[2:] else 0)
