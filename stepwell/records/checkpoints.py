@@ -1,6 +1,6 @@
 """The checkpoint index. A checkpoint is a backend's files plus a manifest, and appears all at once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -78,16 +78,22 @@ class Checkpoints:
         """Only while no checkpoint is being written."""
         files.remove_partials(self._root)
 
-    def verify(self, step: int) -> Manifest:
-        """Checks every file against the manifest. The ranks share the reading."""
-        return self._ranks.agree(lambda: self._verify_own_share(step))
+    def manifest(self, step: int) -> Manifest:
+        """Of a checkpoint that was verified."""
+        return read_record(self.folder(step) / MANIFEST, Manifest)
 
-    def _verify_own_share(self, step: int) -> Manifest:
+    def verify(self, step: int, known: Mapping[str, str] | None = None) -> Manifest:
+        """Checks every file against the manifest. The ranks share the reading, but for files with a `known` digest."""
+        return self._ranks.agree(lambda: self._verify_own_share(step, known or {}))
+
+    def _verify_own_share(self, step: int, known: Mapping[str, str]) -> Manifest:
         folder = self.folder(step)
         try:
-            manifest = read_record(folder / MANIFEST, Manifest)
+            manifest = self.manifest(step)
             share = list(manifest.files.items())[self._ranks.rank :: self._ranks.size]
-            changed = [name for name, digest in share if files.file_digest(folder / name) != digest]
+            changed = [
+                name for name, digest in share if (known.get(name) or files.file_digest(folder / name)) != digest
+            ]
         except OSError as error:
             raise DamagedCheckpoint(f"{error.filename}: {error.strerror}") from None
         except RunFailed:

@@ -12,7 +12,7 @@ from stepwell.records import checkpoints, files
 from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.fork import ForkPoint
 from stepwell.workers.actors.rebuild import export_step
-from stepwell.workers.training import snapshot
+from stepwell.workers.training.torch.loan import Loan
 from tests.inprocess import DriverKilled, Fault, Runtime, train
 from tests.project import Project, final_state
 from tests.workers.training.support import assert_identical
@@ -125,17 +125,17 @@ def test_a_kill_during_the_write_loses_nothing(project, unbroken, pause, moment,
 
 
 @pytest.mark.parametrize("death", [Gone("died"), DriverKilled()], ids=["trainer", "driver"])
-def test_a_kill_during_the_copy_loses_nothing(project, unbroken, monkeypatch, death):
-    def die_in_the_copy(runtime):
-        def half(staging, tensors):
-            monkeypatch.setattr(snapshot.Staging, "copy", copy)
-            copy(staging, dict(list(tensors.items())[::2]))
+def test_a_kill_during_the_snapshot_loses_nothing(project, unbroken, monkeypatch, death):
+    def die_in_the_snapshot(runtime):
+        def half(loan, tensors):
+            monkeypatch.setattr(Loan, "lend", lend)
+            lend(loan, dict(list(tensors.items())[::2]))
             runtime.driver_is_dead = isinstance(death, DriverKilled)
             raise death
 
-        monkeypatch.setattr(snapshot.Staging, "copy", half)
+        monkeypatch.setattr(Loan, "lend", half)
 
-    copy, fault = snapshot.Staging.copy, Fault("trainer.save_checkpoint", 3, kind=die_in_the_copy)
+    lend, fault = Loan.lend, Fault("trainer.save_checkpoint", 3, kind=die_in_the_snapshot)
     if run(project, fault).driver_is_dead:
         assert (project.status()["step"], saved(project)) == (2, [])
         run(project)
@@ -165,7 +165,9 @@ def test_a_step_s_retry_leaves_its_checkpoint_under_way(project, unbroken, pause
     faults = Fault("generator.generate", 3, victim="store"), Fault("trainer.update", 3, kind=paused.release)
     runtime = run(project, *faults)
     assert_as_unbroken(project, unbroken, *faults)
-    assert runtime.count("trainer.poll_checkpoint", step=3) == 1, "by the retry, since the first attempt knew of no write"
+    assert runtime.count("trainer.poll_checkpoint", step=3) == 1, (
+        "by the retry, since the first attempt knew of no write"
+    )
     assert runtime.count("trainer.save_checkpoint") == 2
 
 

@@ -28,7 +28,7 @@ class CheckpointWriter:
             self._thread.start()
 
     def start(self, version: Version, take_snapshot: Callable[[Staging], Snapshot]) -> None:
-        """Returns once the state is copied."""
+        """Returns once training may go on."""
         self.poll(wait=True)  # there is one buffer
         snapshot = take_snapshot(self._staging)
         # A daemon, so that a write keeps no process from ending. The journal covers for a checkpoint that is lost.

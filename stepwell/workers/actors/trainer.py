@@ -4,7 +4,7 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, cast
@@ -210,11 +210,10 @@ class TrainerWorker(_ModelWorker):
 
     def load_checkpoint(self, step: int) -> Receipt:
         """Raises `DamagedCheckpoint` before it changes anything."""
-        manifest = self._checkpoints.verify(step)
         self._weight_sender.revoke()
-        self.backend.load(self._checkpoints.folder(step))
+        self.backend.load(self._checkpoints.folder(step), partial(self._checkpoints.verify, step))
         self._receipt = self._new_receipt(step)
-        if self._receipt.version.fingerprint != manifest.fingerprint:
+        if self._receipt.version.fingerprint != self._checkpoints.manifest(step).fingerprint:
             raise RunFailed(f"{self._checkpoints.folder(step)} is whole, but loaded as other weights than were saved")
         return self._receipt
 

@@ -35,27 +35,38 @@ class TreeAttention:
 
     def __init__(self, trees: Sequence[Tree], device: torch.device, dtype: torch.dtype) -> None:
         self._trees, self._device, self._dtype = trees, device, dtype
-        self._blocks: list[_Block] = []
+        self.blocks: list[_Block] = []
         self._masks: dict[tuple[int | None, bool], list[Tensor | None]] = {}
         self._images: Tensor | None = None
         positions: list[int] = []
         for span, replies in spans_of(trees):
             prompt = torch.arange(span.start, span.stop)[None]
             positions += range(len(span))
-            self._blocks.append(_Block(prompt, prompt))
+            self.blocks.append(_Block(prompt, prompt))
             for reply in replies:
                 positions += range(len(span), len(span) + len(reply))
             for queries in map(_stacked, by_length(replies)):
-                self._blocks.append(_Block(queries, torch.cat([prompt.expand(len(queries), -1), queries], dim=1)))
-        gathered = torch.cat([block.queries.flatten() for block in self._blocks])
+                self.blocks.append(_Block(queries, torch.cat([prompt.expand(len(queries), -1), queries], dim=1)))
+        gathered = torch.cat([block.queries.flatten() for block in self.blocks])
         # Padding repeats an index after its real occurrence, so the first one is the one to keep.
         first = torch.zeros(len(positions), dtype=torch.long).scatter_reduce(
             0, gathered, torch.arange(len(gathered)), "amin", include_self=False
         )
         self.positions = torch.tensor(positions, device=device)
         self._queries = gathered.to(device)
-        self._keys = torch.cat([block.keys.flatten() for block in self._blocks]).to(device)
-        self._outputs = first.to(device)
+        self._keys = torch.cat([block.keys.flatten() for block in self.blocks]).to(device)
+        self.outputs = first.to(device)
+        """For each token, where its result is among those of all blocks."""
+
+    def merge(self, kept: Tensor, places: Tensor) -> None:
+        """Shortens the row to its `kept` tokens. Token `i` is then read from `places[i]`, which has the same history.
+
+        Call it before any layer, and only if attention is all that mixes the model's tokens.
+        """
+        self.blocks = [_Block(places[queries], places[keys]) for queries, keys in self.blocks]
+        kept, places = kept.to(self._device), places.to(self._device)
+        self.positions, self.outputs = self.positions[kept], self.outputs[kept]
+        self._queries, self._keys = places[self._queries], places[self._keys]
 
     @cached_property
     def recurrence(self) -> TreeRecurrence:
@@ -87,15 +98,15 @@ class TreeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
         if (kind := (window, sinks is not None)) not in self._masks:
-            self._masks[kind] = [self._mask(block, *kind) for block in self._blocks]
+            self._masks[kind] = [self._mask(block, *kind) for block in self.blocks]
         masks = self._masks[kind]
         is_masked = any(not isinstance(mask, CausalBias | None) for mask in masks)
         if query.is_cuda and (query.dtype == torch.float32 or is_masked):
             # CUDA's only fused kernel for float32, or for a mask, does not take grouped heads.
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        query_shapes = [block.queries.shape for block in self._blocks]
-        key_shapes = [block.keys.shape for block in self._blocks]
+        query_shapes = [block.queries.shape for block in self.blocks]
+        key_shapes = [block.keys.shape for block in self.blocks]
         outputs = []
         for mask, q, k, v in zip(
             masks,
@@ -111,7 +122,7 @@ class TreeAttention:
                 q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
             )
             outputs.append(output[..., : value.shape[-1]].transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._outputs)
+        return torch.cat(outputs).index_select(0, self.outputs)
 
     def _mask(self, block: _Block, window: int | None, has_sink: bool) -> Tensor | None:
         """None is the kernel's own causal mask. Others are additive and typed, or each layer would keep a copy."""

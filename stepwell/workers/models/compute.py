@@ -87,8 +87,12 @@ def load_model(folder: Path, compute: Compute, dtype: torch.dtype, vision: Visio
 
 def move_to_device(model: PreTrainedModel, compute: Compute) -> PreTrainedModel:
     # Loaded tensors can be views of the file. Its layout would then decide their alignment, and so rounding.
+    seen: set[torch.UntypedStorage] = set()
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.to(compute.device, copy=True)
+        storage = tensor.untyped_storage()  # only what torch has allocated itself can be resized
+        is_own = storage.resizable() and storage.nbytes() == tensor.nbytes and storage not in seen
+        tensor.data = tensor.data.to(compute.device, copy=not is_own)
+        seen.add(tensor.untyped_storage())
     if compute.takes_onednn:
         use_onednn(model)
     model.eval()

@@ -4,7 +4,9 @@ torch sends float32 products to MKL. On an AMD EPYC with AVX-512, oneDNN is abou
 torch reaches it only through a private operator that has no gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -47,6 +49,48 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output.view(*input.shape[:-1], -1)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T` by the faster library, for a backward pass of one's own: it has no gradient."""
+    return _product(left, right) if _takes_onednn(left) else left @ right.T
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = False) -> None:
+    """Adds `left.T @ right` to `total`, as `product` would compute it."""
+    if not _takes_onednn(left):
+        total.addmm_(left.T, right, beta=int(not overwrite))
+    elif overwrite:
+        total.copy_(_product(_transposed(left), right.T))
+    else:
+        total.add_(_product(_transposed(left), right.T))
+
+
+@contextmanager
+def batched_products_by_onednn() -> Iterator[None]:
+    """Inside, torch's own float32 products go to oneDNN if it is faster. It takes about 1 ms to compile a shape."""
+    with _matmul_precision("bf16" if _HAS_AVX512 and has_onednn() and _bf16_stays_float32() else "ieee"):
+        yield
+
+
+@cache
+def _bf16_stays_float32() -> bool:
+    """torch hands such a product to oneDNN only with leave to round to bfloat16, which oneDNN takes only with AMX."""
+    if torch.cpu.get_capabilities().get("amx_bf16", True):
+        return False
+    odd = torch.full((2, 256, 256), 1 + 2**-12)
+    with _matmul_precision("bf16"):
+        return bool((odd @ torch.ones_like(odd) == 256 + 2**-4).all())
+
+
+@contextmanager
+def _matmul_precision(precision: str) -> Iterator[None]:
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def prepack_weight(weight: Tensor) -> Tensor:
     """A copy in oneDNN's blocked layout, which oneDNN otherwise makes in every call."""
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
@@ -82,8 +126,18 @@ class _Product(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         return (
             _product(gradient, weight.T) if ctx.needs_input_grad[0] else None,
-            _product(gradient.T, rows.T) if ctx.needs_input_grad[1] else None,
+            _product(_transposed(gradient), rows.T) if ctx.needs_input_grad[1] else None,
         )
+
+
+def _takes_onednn(operand: Tensor) -> bool:
+    return _HAS_AVX512 and has_onednn() and operand.numel() > 0
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`, three times as fast: only torch's shuffle of channels that lie last is vectorised."""
+    pixel = matrix.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixel, len(matrix)).view(-1, len(matrix))
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

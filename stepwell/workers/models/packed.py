@@ -64,7 +64,7 @@ def can_pack(config: PreTrainedConfig, *, full_attention: bool = False) -> bool:
 def use_packed_rows(model: PreTrainedModel) -> None:
     """For a model that `can_pack`. Its tower keeps transformers' attention."""
     _set_attention(model, IMPLEMENTATION)
-    if _is_hybrid(model.config):
+    if is_hybrid(model.config):
         route_recurrent_layers(model)
 
 
@@ -89,7 +89,7 @@ def _layer_types(config: PreTrainedConfig) -> set[str]:
     return set(getattr(text, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
 
 
-def _is_hybrid(config: PreTrainedConfig) -> bool:
+def is_hybrid(config: PreTrainedConfig) -> bool:
     kinds = _layer_types(config)
     return "full_attention" in kinds and not kinds.isdisjoint(_RECURRENT_TYPES)
 
@@ -111,7 +111,7 @@ def _check_config(config: PreTrainedConfig, full_attention: bool) -> None:
 def _probe(model: PreTrainedModel, full_attention: bool) -> None:
     """Compares two prompts with their replies, packed, to the model's own forward pass on a row for each reply."""
     # Hybrids never claim that they take another backend, though their attention layers do.
-    if not (model.is_backend_compatible() or _is_hybrid(model.config)):
+    if not (model.is_backend_compatible() or is_hybrid(model.config)):
         raise _Unpackable("its attention can't be replaced")
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     ids = torch.arange(1, 22, device=model.device) * 17 % text.vocab_size

@@ -19,6 +19,30 @@ def spans_of(trees: Sequence[Tree]) -> Iterator[tuple[range, list[range]]]:
         yield spans[0], spans[1:]
 
 
+def merge_prefixes(trees: Sequence[Tree], ids: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The tokens that are the first with their id and history, and for every token its equal's place among those.
+
+    Prompts share a system message, and replies often begin alike.
+    """
+    kept: list[int] = []
+    places: list[int] = []
+    trie: dict[tuple[int, int], int] = {}
+
+    def follow(node: int, span: range) -> int:
+        for token in span:
+            node = trie.setdefault((node, ids[token]), len(kept))
+            if node == len(kept):
+                kept.append(token)
+            places.append(node)
+        return node
+
+    for prompt, replies in spans_of(trees):
+        end = follow(-1, prompt)
+        for reply in replies:
+            follow(end, reply)
+    return kept, places
+
+
 def by_length(spans: Sequence[range]) -> list[list[range]]:
     """The spans that aren't empty, longest first, in buckets that padding would not make much more than double."""
     buckets: list[list[range]] = []

@@ -15,6 +15,7 @@ from stepwell.algorithms.packing import Shape, Tree, plan_rows, plan_trees
 from stepwell.algorithms.sampling import Logprobs
 from stepwell.workers.models.attention import TreeAttention
 from stepwell.workers.models.compute import Compute
+from stepwell.workers.models.row_layout import merge_prefixes
 from stepwell.workers.training.protocol import Tokens
 
 
@@ -91,17 +92,20 @@ def plan_micro_batches(
 
 
 def build_micro_batch(
-    batch: Sequence[Tokens], trees: Sequence[Tree], packed: bool, parts: int, compute: Compute
+    batch: Sequence[Tokens], trees: Sequence[Tree], packed: bool, parts: int, compute: Compute, *, merges: bool = False
 ) -> MicroBatch:
-    """A packed row is padded so that it splits into `parts` equal parts. No trees give a dummy micro-batch."""
+    """A packed row is padded so that it splits into `parts` equal parts. No trees give a dummy micro-batch.
+
+    With `merges`, a packed row of one part and no images holds each shared prefix once.
+    """
     if not trees:
         return replace(build_micro_batch([_DummySample()], [[0]], packed, parts, compute), samples=[])
     if packed:
-        return _pack(batch, trees, parts, compute)
+        return _pack(batch, trees, parts, compute, merges)
     return _pad(batch, [sample for (sample,) in trees], compute)
 
 
-def _pack(batch: Sequence[Tokens], trees: Sequence[Tree], parts: int, compute: Compute) -> MicroBatch:
+def _pack(batch: Sequence[Tokens], trees: Sequence[Tree], parts: int, compute: Compute, merges: bool) -> MicroBatch:
     pieces: list[Sequence[int]] = []
     sources: list[int] = []
     layout, images = [], []
@@ -121,12 +125,17 @@ def _pack(batch: Sequence[Tokens], trees: Sequence[Tree], parts: int, compute: C
         pieces.append([0] * padding)
         layout.append((padding, []))
     samples = [sample for tree in trees for sample in tree]
+    ids, read, attention = _join(pieces), torch.tensor(sources), TreeAttention(layout, compute.device, compute.dtype)
+    if merges and parts == 1 and not images:
+        kept, places = map(torch.tensor, merge_prefixes(layout, ids.tolist()))
+        attention.merge(kept, places)
+        ids, read = ids[kept], places[read]
     return MicroBatch(
         samples,
         targets=_join([batch[sample].reply_ids for sample in samples]).to(compute.device),
-        ids=_join(pieces).to(compute.device),
-        sources=torch.tensor(sources, device=compute.device),
-        attention=TreeAttention(layout, compute.device, compute.dtype),
+        ids=ids.to(compute.device),
+        sources=read.to(compute.device),
+        attention=attention,
         images=images,
     )
 

@@ -31,7 +31,10 @@ class Destination(NamedTuple):
 
 
 Snapshot = Callable[[Destination], None]
-"""Writes a rank's part of a checkpoint. All ranks call theirs together, in any thread. It reads no live tensor."""
+"""Writes a rank's part of a checkpoint. All ranks call theirs together, in any thread. Training may go on."""
+
+Verify = Callable[[Mapping[str, str]], object]
+"""Raises if a checkpoint is damaged. It takes, by name, the digests of files that the caller has read already."""
 
 
 class Staging:

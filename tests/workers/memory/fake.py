@@ -121,7 +121,7 @@ def peak_bytes(folder, policy, *, trains=True, stage=0, prompt=256, group=1, ima
     reply = (policy.max_total_sequence_length - prompt) // group
     trees = policy.micro_batch_tokens // policy.max_total_sequence_length
     prompts = trees * (parallel.pipeline + 1 if trains else 1)
-    batch = [Sample(i, [i] * prompt, [1] * reply) for i in range(prompts) for _ in range(group)]
+    batch = [Sample(i, [i] * prompt, [1 + j] * reply) for i in range(prompts) for j in range(group)]
     if images:
         ids = ([images[0]] * images[1] + [1]) * (count := prompt // (images[1] + 1))
         ids += [1] * (prompt - len(ids))
@@ -185,6 +185,7 @@ def _adapt_torch(folder, stack):
         "load_shards": lambda *_: None,
         "enable_packing": setup._enable_packing_by_config,
         **{name: for_real(getattr(setup, name)) for name in ("can_pack", "check_layout", "join_mesh")},
+        "can_fuse": lambda _: False,  # as on a GPU
     }
     stack.enter_context(mock.patch.multiple(setup, **replaced))
     real = {name: for_real(getattr(ImageProcessor, name)) for name in ("__init__", "__call__")}

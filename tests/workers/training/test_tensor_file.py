@@ -1,10 +1,13 @@
 import io
 
+import pytest
 import torch
 from safetensors.torch import save
 
+from stepwell.records.files import file_digest
 from stepwell.workers.training.snapshot import Staging
-from stepwell.workers.training.torch.tensor_file import _DTYPES, write_safetensors
+from stepwell.workers.training.torch import loan, tensor_file
+from stepwell.workers.training.torch.tensor_file import _DTYPES, read_and_hash, write_safetensors
 
 
 def test_staged_tensors_are_written_as_the_bytes_that_safetensors_gives():
@@ -20,3 +23,45 @@ def test_a_staged_copy_is_contiguous_and_leaves_the_original_free_to_change_or_b
     copy = Staging().copy({"a": tensor.T})["a"]
     tensor.untyped_storage().resize_(0)
     assert copy.is_contiguous() and copy.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_lent_tensors_are_written_as_they_were_and_only_the_unwritten_are_copied(monkeypatch):
+    monkeypatch.setattr(loan, "_PIECE_BYTES", 16)
+    live, lender = {name: torch.randn(3, 4) for name in "abc"}, loan.Loan()
+    expected, lent = save(live, {"format": "pt"}), lender.lend(live)
+    assert all(lent[name].data_ptr() == live[name].data_ptr() for name in live)
+    clone, copied = torch.Tensor.clone, []
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copied.append(tensor.data_ptr()) or clone(tensor))
+
+    class UpdatedMeanwhile(io.BytesIO):
+        writes = 0
+
+        def write(self, data):
+            self.writes += 1
+            if self.writes == 5:  # the header, all three pieces of a, and the first of b
+                lender.recall()
+                for tensor in live.values():
+                    tensor.zero_()
+            return super().write(data)
+
+    write_safetensors(stream := UpdatedMeanwhile(), lent, {"format": "pt"}, lender.read)
+    assert stream.getvalue() == expected and copied == [live["c"].data_ptr(), live["b"].data_ptr()]
+
+
+def test_one_pass_gives_a_file_s_tensors_and_digest(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 20)
+    tensors, path = {"b": torch.randn(3, 5), "a": torch.tensor(2.0), "c": torch.randn(2)}, tmp_path / "file"
+    path.write_bytes(save(tensors, {"format": "pt"}))
+    found, digest = read_and_hash(path)
+    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+    assert digest == file_digest(path)
+
+
+@pytest.mark.parametrize("mask", [0x01, 0xFF])
+def test_no_damage_to_a_file_is_read_with_its_digest_or_raises(tmp_path, mask):
+    whole, path = save({"a": torch.ones(3, 2), "b": torch.ones(())}, {"format": "pt"}), tmp_path / "file"
+    assert read_and_hash(path) is None
+    flipped = [whole[:i] + bytes([whole[i] ^ mask]) + whole[i + 1 :] for i in range(len(whole))]
+    for data in (*flipped, b"", whole[:-1], whole + b" "):
+        path.write_bytes(data)
+        assert (found := read_and_hash(path)) is None or found[1] == file_digest(path)

@@ -13,10 +13,11 @@ from stepwell.workers.models.compute import configure
 from stepwell.workers.models.lora import adapters_off, trained_parameters
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
-from stepwell.workers.training.snapshot import Snapshot, Staging
+from stepwell.workers.training.snapshot import Snapshot, Staging, Verify
 from stepwell.workers.training.torch.checkpoint import load_checkpoint, take_snapshot
 from stepwell.workers.training.torch.export import export_adapters, export_model, unique_tensors
 from stepwell.workers.training.torch.fsdp import is_duplicate
+from stepwell.workers.training.torch.loan import Loan
 from stepwell.workers.training.torch.setup import build_network, build_optimizer
 from stepwell.workers.training.torch.shards import local, local_ranges
 from stepwell.workers.training.torch.train import accumulate_gradients, apply_gradients, compute_logprobs, reshard
@@ -42,6 +43,7 @@ class TorchTrainer:
         self.device, self.compute_dtype = self._network.compute.device, self._network.compute.dtype
         self._frozen, self._trained = Parking(self.device, "frozen"), Parking(self.device, "changing")
         self._moments = Parking(self.device, "changing")
+        self._loan = Loan()
         self.replica, place = divmod(self._network.rank, policy.parallel.context * policy.parallel.tensor)
         self.is_leader = place == 0
 
@@ -65,6 +67,7 @@ class TorchTrainer:
     ) -> float:
         try:
             accumulate_gradients(self._network, batch, forward, loss)
+            self._loan.recall()
             return apply_gradients(self._network, self.optimizer, optimizer, max_grad_norm)
         finally:
             reshard(self._network)
@@ -77,10 +80,11 @@ class TorchTrainer:
         return {name: self._shard(parameter.detach()) for name, parameter in parameters.items()}
 
     def snapshot(self, staging: Staging) -> Snapshot:
-        return take_snapshot(self._network, self.optimizer, self._model_dir, staging)
+        return take_snapshot(self._network, self.optimizer, self._model_dir, staging, self._loan)
 
-    def load(self, folder: Path) -> None:
-        load_checkpoint(self.model, self.optimizer, folder)
+    def load(self, folder: Path, verify: Verify = lambda known: None) -> None:
+        self._loan.recall()
+        load_checkpoint(self.model, self.optimizer, folder, verify)
 
     def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         if adapter:

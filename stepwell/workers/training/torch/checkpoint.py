@@ -6,7 +6,7 @@ tensors. Those files' metadata has `parts`: for each name, the whole tensor's sh
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +19,13 @@ from stepwell.errors import RunFailed
 from stepwell.workers.models.lora import adapted_layers, trained_parameters
 from stepwell.workers.training.export_config import write_configs
 from stepwell.workers.training.optimizer import MOMENTS
-from stepwell.workers.training.snapshot import Destination, Snapshot, Staging
+from stepwell.workers.training.snapshot import Destination, Snapshot, Staging, Verify
 from stepwell.workers.training.torch.export import unique_tensors
 from stepwell.workers.training.torch.fsdp import is_duplicate
+from stepwell.workers.training.torch.loan import Loan
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import copy_into_shard, local, local_ranges
-from stepwell.workers.training.torch.tensor_file import write_safetensors
+from stepwell.workers.training.torch.tensor_file import read_and_hash, read_whole, write_safetensors
 
 
 class _File(NamedTuple):
@@ -34,7 +35,10 @@ class _File(NamedTuple):
 
 
 @torch.no_grad()
-def take_snapshot(network: Network, adamw: torch.optim.AdamW, model_dir: Path, staging: Staging) -> Snapshot:
+def take_snapshot(
+    network: Network, adamw: torch.optim.AdamW, model_dir: Path, staging: Staging, loan: Loan
+) -> Snapshot:
+    """A GPU's tensors are copied to `staging`. A CPU's are lent, and may change only after `loan.recall`."""
     model = network.model
     optimizer: dict[str, Tensor] = {}
     for name, parameter in trained_parameters(model).items():
@@ -44,13 +48,16 @@ def take_snapshot(network: Network, adamw: torch.optim.AdamW, model_dir: Path, s
     adapters = bool(adapted_layers(model))
     weights: dict[str, Tensor] = dict(trained_parameters(model)) if adapters else unique_tensors(model)
     files = [_own_file(network, weights, "model"), _own_file(network, optimizer, "optimizer")]
-    copies = staging.copy({(file.name, name): each for file in files for name, each in file.tensors.items()})
-    files = [file._replace(tensors={name: copies[file.name, name] for name in file.tensors}) for file in files]
+    if lends := network.compute.device.type == "cpu":
+        files = [file._replace(tensors=loan.lend(file.tensors)) for file in files]
+    else:
+        copies = staging.copy({(file.name, name): each for file in files for name, each in file.tensors.items()})
+        files = [file._replace(tensors={name: copies[file.name, name] for name in file.tensors}) for file in files]
 
     def write(destination: Destination) -> None:
         for file in files:
             with destination.create(destination.folder / file.name) as stream:
-                write_safetensors(stream, file.tensors, file.metadata)
+                write_safetensors(stream, file.tensors, file.metadata, loan.read if lends else read_whole)
         if network.rank == 0 and not adapters:
             write_configs(model, model_dir, destination.folder, torch.float32)
 
@@ -58,10 +65,19 @@ def take_snapshot(network: Network, adamw: torch.optim.AdamW, model_dir: Path, s
 
 
 @torch.no_grad()
-def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path) -> None:
-    parameters = trained_parameters(model)
+def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path, verify: Verify) -> None:
+    parameters, path = trained_parameters(model), folder / "optimizer.safetensors"
+    # A new trainer on one CPU rank takes what it reads as its moments, and so reads two thirds of the bytes only once.
+    adopts = not adamw.state and all(type(each) is nn.Parameter and each.is_cpu for each in parameters.values())
+    stored, digest = (adopts and read_and_hash(path)) or ({}, "")
+    verify({path.name: digest} if digest else {})
     adamw.state.clear()
     _read(dict(parameters), folder, "model")
+    if _fits(stored, parameters):
+        for name, parameter in parameters.items():
+            adamw.state[parameter] = {key: stored[f"{name}.{key}"] for key in ("step", *MOMENTS)}
+        return
+    stored.clear()
     steps = {f"{name}.step": torch.zeros((), device=parameter.device) for name, parameter in parameters.items()}
     _read(steps, folder, "optimizer")
     moments: dict[str, Tensor] = {}
@@ -70,6 +86,13 @@ def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path) ->
             adamw.state[parameter] = {"step": step} | {key: torch.empty_like(parameter) for key in MOMENTS}
             moments |= {f"{name}.{key}": adamw.state[parameter][key] for key in MOMENTS}
     _read(moments, folder, "optimizer")
+
+
+def _fits(stored: dict[str, Tensor], parameters: Mapping[str, Tensor]) -> bool:
+    """Whether every parameter has its step count and its moments there."""
+    shapes = {f"{name}.{key}": each.shape for name, each in parameters.items() for key in MOMENTS}
+    shapes |= {f"{name}.step": torch.Size() for name in parameters}
+    return shapes == {name: each.shape for name, each in stored.items()}
 
 
 def _own_file(network: Network, tensors: dict[str, Tensor], kind: str) -> _File:

@@ -24,6 +24,7 @@ from stepwell.workers.models.parts import is_frozen, tower_modules
 from stepwell.workers.models.skeleton import build_skeleton, decoder_layers
 from stepwell.workers.models.vision import VisionTower
 from stepwell.workers.training.torch.fsdp import load_shards, shard
+from stepwell.workers.training.torch.fused.model import FusedModel, can_fuse
 from stepwell.workers.training.torch.layout import check_layout, is_sharded
 from stepwell.workers.training.torch.mesh import Mesh, join_mesh
 from stepwell.workers.training.torch.shards import copy_into_shard
@@ -44,6 +45,8 @@ class Network:
     """From last hidden states to logits."""
     tower: VisionTower | None
     """None in a run without images."""
+    fused: FusedModel | None
+    """A faster way to run the model, if there is one."""
 
     @property
     def rank(self) -> int:
@@ -63,9 +66,10 @@ def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, train
             model = load_on_cpu(model_dir, torch.float32, policy.vision)
             _retype(cast_by_autocast(model) if narrows else [], compute.dtype)
             move_to_device(model, compute)
-            is_simple = _enable_packing_by_config(model) if narrows else enable_packing(model)
+            fuses = compute.takes_onednn and not policy.lora.enabled and can_fuse(model.config)
+            is_simple = _enable_packing_by_config(model) if narrows or fuses else enable_packing(model)
     else:
-        model = build_skeleton(model_dir, policy.vision)
+        model, fuses = build_skeleton(model_dir, policy.vision), False
         _retype(cast_by_fsdp(_sharded_layers(model, policy)) if narrows else [], compute.dtype)
         is_simple = _enable_packing_by_config(model)
         if compute.takes_onednn:
@@ -96,7 +100,9 @@ def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, train
         copy_into_shard(adapter, value)
     head = model.get_output_embeddings() if is_simple else partial(own_logits, model)
     tower = VisionTower(model, model_dir, policy.vision, compute.device) if policy.vision.enabled else None
-    return Network(model, compute, packed, mesh, forward, head, tower)
+    recompute = trainable and bool(policy.activation_checkpointing)
+    fused = FusedModel(model, recompute=recompute) if fuses and is_simple else None
+    return Network(model, compute, packed, mesh, forward, head, tower, fused)
 
 
 def build_optimizer(model: nn.Module) -> torch.optim.AdamW:
@@ -120,7 +126,7 @@ def _retype(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
 
 
 def _enable_packing_by_config(model: PreTrainedModel) -> bool:
-    """For a model that can't be probed itself: it has no weights yet, or runs only under autocast."""
+    """For a model that is not probed itself: it has no weights yet, runs only under autocast, or is well known."""
     if packed := can_pack(model.config, full_attention=True):
         use_packed_rows(model)
     return packed

@@ -1,12 +1,21 @@
-"""The safetensors format, written to a stream. The library writes only to a path, or copies everything to `bytes`."""
+"""The safetensors format, as a stream that can be hashed. The library takes only a path, or copies all to `bytes`."""
 
 import json
-from collections.abc import Mapping
-from typing import BinaryIO
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
+import xxhash
 from torch import Tensor
 
+from stepwell.workers.training.tensors import to_raw
+
+_PIECE_BYTES = 2**22
+_MAX_HEADER_BYTES = 10**8
+"""The library's own limit."""
 _DTYPES = {
     torch.uint64: "U64",
     torch.int64: "I64",
@@ -28,7 +37,16 @@ _DTYPES = {
 """In the order of a file. The widest come first, so that each tensor is aligned."""
 
 
-def write_safetensors(stream: BinaryIO, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> None:
+def read_whole(tensor: Tensor) -> Iterable[Any]:
+    return [tensor.view(-1).view(torch.uint8).numpy().data]
+
+
+def write_safetensors(
+    stream: BinaryIO,
+    tensors: dict[str, Tensor],
+    metadata: Mapping[str, str],
+    read: Callable[[Tensor], Iterable[Any]] = read_whole,
+) -> None:
     """Writes contiguous CPU tensors, as the bytes that `safetensors.torch.save` gives.
 
     It empties `tensors` as it goes, so that their memory is soon free for the next update.
@@ -46,4 +64,31 @@ def write_safetensors(stream: BinaryIO, tensors: dict[str, Tensor], metadata: Ma
     stream.write(len(text).to_bytes(8, "little") + text)
     for name in names:
         if (tensor := tensors.pop(name)).numel():
-            stream.write(tensor.view(-1).view(torch.uint8).numpy().data)
+            for piece in read(tensor):
+                stream.write(piece)
+
+
+def read_and_hash(path: Path) -> tuple[dict[str, Tensor], str] | None:
+    """The tensors of a float32 file and its `file_digest`, in one pass. None if it is not such a file."""
+    tensors, digest = {}, xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            size, length = path.stat().st_size, file.read(8)
+            text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+            digest.update(length + text)
+            start, header = file.tell(), json.loads(text)
+            header.pop("__metadata__", None)
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                end = file.tell() + 4 * math.prod(entry["shape"])
+                if (entry["dtype"], entry["data_offsets"]) != ("F32", [file.tell() - start, end - start]) or end > size:
+                    return None
+                tensors[name] = torch.empty(entry["shape"], dtype=torch.float32)
+                raw = to_raw(name, tensors[name]).data.data
+                for piece in (raw[at : at + _PIECE_BYTES] for at in range(0, len(raw), _PIECE_BYTES)):
+                    file.readinto(piece)
+                    digest.update(piece)
+                    if hasattr(os, "posix_fadvise"):  # so that the kernel's cache reuses a few pages
+                        os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
+            return (tensors, digest.hexdigest()) if file.tell() == size else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError):  # a damaged header
+        return None

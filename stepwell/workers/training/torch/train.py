@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from stepwell.algorithms.sampling import Logprobs, token_logprobs
 from stepwell.configs.policy import OptimizerConfig
-from stepwell.workers.models.packed import hidden_states
+from stepwell.workers.models.packed import hidden_states, is_hybrid
 from stepwell.workers.models.vision import placeholder_ids
 from stepwell.workers.training.collectives import max_over_ranks
 from stepwell.workers.training.context_parallel import RowShard
@@ -50,11 +50,15 @@ def apply_gradients(
     else:
         sum_replicated_gradients(gradients, network.mesh)
         norm = gradient_norm(gradients, network.mesh)
-    if (factor := clip_factor(norm, max_grad_norm)) is not None:  # torch's own clipping fails on mixed meshes
+    factor = clip_factor(norm, max_grad_norm)
+    set_hyperparameters(adamw, config)
+    if factor is not None and network.mesh is None:
+        vars(adamw)["grad_scale"] = 1 / factor  # fused AdamW divides by it, as for a GradScaler, in its own pass
+    elif factor is not None:  # torch's own clipping fails on mixed meshes
         for gradient in gradients:
             local(gradient).mul_(factor)
-    set_hyperparameters(adamw, config)
     adamw.step()
+    vars(adamw).pop("grad_scale", None)
     return norm.item()
 
 
@@ -71,11 +75,17 @@ def _micro_batches(network: Network, batch: Sequence[Tokens], forward: Forward) 
         # Every pass gathers weights from all replicas, so those that are done early go on with dummy micro-batches.
         plans += [[]] * (max_over_ranks(len(plans)) - len(plans))
     parts = network.mesh.row_parts if network.mesh else 1
-    return (build_micro_batch(batch, plan, network.packed, parts, network.compute) for plan in plans)
+    merges = not is_hybrid(network.model.config)  # a recurrent layer reads its tokens from the row itself
+    return (build_micro_batch(batch, plan, network.packed, parts, network.compute, merges=merges) for plan in plans)
 
 
 def _reply_logprobs(network: Network, micro: MicroBatch, forward: Forward) -> Logprobs:
-    model, mesh = network.model, network.mesh
+    model, mesh, fused = network.model, network.mesh, network.fused
+    if fused and micro.attention and fused.is_unchanged():
+        features, rows, sampling = fused.features(micro.ids, micro.attention), micro.sources, forward.sampling
+        if sampling.top_k or sampling.top_p < 1:
+            return _score(network, features.index_select(0, rows), micro.targets, forward)
+        return fused.logprobs(features, rows, micro.targets, sampling.temperature, forward.logprob_chunk_size)
     if mesh is None or mesh.replica.size() == 1:
         with network.compute.autocast():
             hidden = network.as_forward_pass(lambda: last_hidden_states(network, micro))
