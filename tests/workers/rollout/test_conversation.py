@@ -234,6 +234,19 @@ def test_episodes_outlive_their_processes_and_the_fork_server(tools):
     assert (episode.trace.ending, results(episode), episode.inexact) == ("done", [RESULT], None)
 
 
+@pytest.mark.extended
+def test_an_episode_whose_process_and_fork_server_are_frozen_runs_again(tiny_model, folder):
+    limits = "env.episode_timeout_s=3", "recovery.deadlines.heartbeat=2"
+    with scripted(tiny_model, f"env.tools=[{folder}/tools.py:plain]", TURNS, *limits) as each:
+        server = psutil.Process(each.engine._pool.forks._process.pid)
+        frozen = [server, *server.children()]
+        for process in frozen:
+            process.suspend()
+        episode = each.run(acting("plain", ""))
+        assert (episode.trace.ending, results(episode), episode.inexact) == ("done", [RESULT], None)
+        assert not still_running(frozen)
+
+
 def test_an_environment_keeps_its_state_through_a_tool_s_timeout_or_else_the_episode_fails(tiny_model, folder):
     names = f"env.tools=[{folder}/tools.py:plain]", f"env.environment={folder}/tools.py:Counter"
     with scripted(tiny_model, *names, TURNS, "env.tool_timeout_s=0.3") as each:

@@ -21,7 +21,7 @@ class Child(NamedTuple):
 
 
 class ForkServer:
-    """It is started when it is first needed, and again if it has died. It ends, with all runners, when we do."""
+    """It is started when it is first needed, and again if it has died or hung. It and all runners end when we do."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._thread = recipe, ThreadPoolExecutor(1, "fork-server")
@@ -48,17 +48,25 @@ class ForkServer:
                 self._control.send(("fork", preload))
                 with socket.socket(fileno=os.dup(self._control.fileno())) as carrier:
                     socket.send_fds(carrier, [b"."], descriptors)
-                return Child(self._control.recv(), process.pid)
-            except (EOFError, ConnectionError):
+                return Child(self._answer(process, self._recipe.recovery.deadlines.startup), process.pid)
+            except (EOFError, ConnectionError, TimeoutError):
                 self.close()
         raise RewardRaised("no process could be started for the episodes. See logs/episode-worker.log")
 
     def _reap(self, child: Child) -> int | None:
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, ConnectionError, TimeoutError):
             if self._process and self._process.pid == child.parent:
                 self._control.send(("reap", child.pid))
-                return int(self._control.recv())
+                return self._answer(self._process, self._recipe.recovery.deadlines.heartbeat)
         return None
+
+    def _answer(self, process: subprocess.Popen[bytes], limit_s: float) -> int:
+        if not self._control.poll(min(limit_s, 1e6)):  # poll overflows at several weeks
+            process.kill()
+            process.wait()  # before `close`, which would end its runners too
+            self.close()
+            raise TimeoutError
+        return int(self._control.recv())
 
     def _start(self) -> subprocess.Popen[bytes]:
         ours, theirs = socket.socketpair()

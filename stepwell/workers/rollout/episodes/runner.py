@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+import psutil
+
 from stepwell.environments.output import Output, OutputLimit
 from stepwell.environments.process_tree import OUTPUT_LIMIT, describe_exit, kill_process_tree, kill_session
 from stepwell.workers.rollout.episodes.fork_server import Child, ForkServer
@@ -62,11 +64,13 @@ class Runner:
             return self._unwrap(await asyncio.shield(answer))
         except asyncio.CancelledError:
             self.is_spent = True
+            was_frozen = self._is_frozen()
             self._cancel(number)
             if not (await asyncio.wait([answer], timeout=_GRACE_S))[0]:
                 self.kill()
                 await answer
-            if self.lost and self._was_shared:  # another episode may have blocked the loop
+            # Then the episode is not to blame: another may have blocked the loop, or someone stopped the process.
+            if self.lost and (self._was_shared or was_frozen):
                 raise self.lost from None
             raise
 
@@ -84,6 +88,11 @@ class Runner:
     async def ended(self) -> None:
         """For a runner that has started, and has been killed."""
         await asyncio.wait([self._listening])
+
+    def _is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(self._child and psutil.Process(self._child.pid).status() == psutil.STATUS_STOPPED)
+        return False
 
     def _cancel(self, number: int) -> None:
         if self.loaded.is_async:
