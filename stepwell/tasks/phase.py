@@ -82,7 +82,7 @@ def _as_task(
     def build(run: Run) -> Any:
         from prefect import Task
         from prefect.cache_policies import NO_CACHE
-        from prefect.results import ResultRecord, ResultRecordMetadata
+        from prefect.results import ResultRecord, ResultRecordMetadata  # type: ignore[attr-defined]
 
         def may_retry(task: Any, _: Any, state: Any) -> bool:
             error = state.data
