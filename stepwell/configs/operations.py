@@ -109,7 +109,7 @@ class RecoveryConfig(Section):
     max_attempts: int = Field(3, ge=1)
     """Attempts at a step before the run fails, the first included."""
     backoff_s: float = Field(0.5, ge=0)
-    """Seconds before the first retry. Each further wait is twice as long, up to a minute."""
+    """Seconds before a step's first retry, if a reward raised. Each further wait is twice as long, up to a minute."""
     deadlines: DeadlinesConfig = DeadlinesConfig()
     """When a worker counts as hung."""
 
