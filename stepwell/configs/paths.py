@@ -5,15 +5,16 @@ from collections.abc import Callable
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepwell.configs.env import Command
-from stepwell.configs.recipe import Recipe
+if TYPE_CHECKING:  # the servers need only `user_path`, and building the recipe's classes takes a while
+    from stepwell.configs.env import Command
+    from stepwell.configs.recipe import Recipe
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt", ".xlsx", ".xls"}
 
 
-def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> Recipe:
+def resolve_paths(recipe: "Recipe", folder_of: Callable[[str], Path] = lambda _: Path.cwd()) -> "Recipe":
     """`folder_of(key)` is where a relative path under that key starts. Hub ids and built-in names stay."""
     settings = recipe.model_dump()
     if "weight_sync" not in recipe.policy.generation.model_fields_set:  # a stored run then keeps its own default
@@ -42,17 +43,17 @@ def resolve_paths(recipe: Recipe, folder_of: Callable[[str], Path] = lambda _: P
     for prefix, section in ({"env": env} | mixture).items():
         for i, reward in enumerate(section["rewards"]):
             anchor(reward, f"{prefix}.rewards.{i}", "function", _anchor_function)
-    return Recipe.model_validate(settings)
+    return recipe.model_validate(settings)
 
 
-def replace_command(settings: dict[str, Any], command: Command) -> None:
+def replace_command(settings: dict[str, Any], command: "Command") -> None:
     """Writes the command's words and working folder into a recipe's nested settings."""
     for key, value in ((command.key, list(command.words)), (command.cwd_key, command.cwd)):
         *sections, name = key.split(".")
         reduce(getitem, sections, settings)[name] = value
 
 
-def _anchor_command(command: Command, folder_of: Callable[[str], Path]) -> Command:
+def _anchor_command(command: "Command", folder_of: Callable[[str], Path]) -> "Command":
     """Only words that look like paths change. A bare one may be a subcommand, and as a path it starts at `cwd`."""
     home = folder_of(f"{command.key}.*")  # of whoever set the whole list, not of an override of one word
     cwd = _absolute(command.cwd, folder_of(command.cwd_key)) if command.cwd else home

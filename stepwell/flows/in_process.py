@@ -5,14 +5,17 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 
+import httpx
 from prefect import Flow, get_client
+from prefect.client.schemas.actions import DeploymentFlowRunCreate
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import TerminationSignal
 from prefect.flow_engine import run_flow
-from prefect.states import Cancelled, Pending
+from prefect.states import Cancelled, Pending, to_state_create
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import RunFailed
@@ -28,6 +31,7 @@ from stepwell.tasks.callbacks import Callback
 from stepwell.tasks.phase import last_parent_task_run
 
 T = TypeVar("T")
+_RESTARTS = 4
 
 
 def run_in_process(
@@ -61,19 +65,28 @@ def run_in_process(
             outcome.set_exception(error)
             raise
 
+    request = DeploymentFlowRunCreate(
+        name=name,
+        parameters=redact(parameters),
+        state=to_state_create(Pending()),  # not Scheduled, so that no runner picks it up
+        idempotency_key=uuid4().hex,  # a second attempt gets the same flow run
+    )
+    if api.is_ours and not deploy:  # the recipe has been checked, and checking it against the form is slow
+        request.enforce_parameter_schema = False
+
+    def start() -> None:
+        with short_timeouts(retries=2) if api.service else nullcontext():
+            mark_crashed_runs()
+            flow_run = _create_flow_run(deploy() if deploy else register(terminal_deployment(flow)), request)
+        flow_run.parameters = {}  # only in our copy: `drive` takes none
+        with holding_liveness_lock(flow_run.id), _stopping_on_cancel(flow_run.id, api), short_timeouts(retries=2):
+            run_flow(Flow(drive, name=flow.name, persist_result=False), flow_run, return_type="state")
+
+    api.wait_or_restart()
     callback.note(api.describe())
     with using(api):
         try:
-            mark_crashed_runs()
-            with get_client(sync_client=True) as client:
-                deployment = deploy() if deploy else register(terminal_deployment(flow))
-                # Pending, not Scheduled, so that no runner picks it up.
-                flow_run = client.create_flow_run_from_deployment(
-                    deployment, parameters=redact(parameters), name=name, state=Pending()
-                )
-            flow_run.parameters = {}  # only in our copy: `drive` takes none
-            with holding_liveness_lock(flow_run.id), _stopping_on_cancel(flow_run.id, api), short_timeouts(retries=2):
-                run_flow(Flow(drive, name=flow.name, persist_result=False), flow_run, return_type="state")
+            _despite_a_lost_server(api, start, outcome.done)
         except UNREACHABLE as error:
             if not outcome.done():
                 raise RunFailed(f"Prefect at {redact(api.url)} did not take the run: {redact(str(error))}") from None
@@ -83,6 +96,33 @@ def run_in_process(
     if not outcome.done():
         raise RunFailed("Prefect did not start the flow run. It may have been cancelled in the UI.")
     return outcome.result()
+
+
+def _despite_a_lost_server(api: PrefectApi, start: Callable[[], None], has_run: Callable[[], bool]) -> None:
+    """A private server that dies or hangs before the work has begun is replaced. After that, the work needs none."""
+    for _ in range(_RESTARTS if api.service else 0):
+        try:
+            start()
+            if has_run() or api.answers():
+                return
+        except Exception as error:  # Prefect's engine wraps a lost connection in various types
+            is_just_busy = isinstance(error, httpx.TimeoutException)  # another host may hold the database's lock
+            if has_run() or (api.answers() and not is_just_busy):
+                raise
+        if not api.answers():
+            api.restart()
+            api.wait_or_restart()
+    start()
+
+
+def _create_flow_run(deployment: UUID, request: DeploymentFlowRunCreate) -> FlowRun:
+    """The client's own method can't send `enforce_parameter_schema`."""
+    with get_client(sync_client=True) as client:
+        body = request.model_dump(mode="json", exclude_unset=True)
+        response = client.request(
+            "POST", "/deployments/{id}/create_flow_run", path_params={"id": deployment}, json=body
+        )
+    return FlowRun.model_validate(response.json())
 
 
 @contextmanager

@@ -9,11 +9,12 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
 
 import httpx
-from prefect import Flow, get_client, settings
+from prefect import Flow, flow_engine, get_client, settings
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
@@ -24,6 +25,9 @@ from stepwell.flows.services.prefect_server import PrefectApi
 
 UNREACHABLE = (httpx.HTTPError, ConnectionError)
 T = TypeVar("T")
+
+# At a flow's end, the engine would wait up to a second for its heartbeat's thread to wake. The async engine doesn't.
+flow_engine._send_heartbeats = partial(flow_engine._send_heartbeats, join_on_exit=False)
 
 
 @contextmanager

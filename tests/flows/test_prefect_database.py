@@ -1,5 +1,7 @@
 """The embedded Prefect server's database: busy, damaged, too new, and in use."""
 
+import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -80,6 +82,30 @@ print(flush=True)
 
 def half(data):
     return data[: len(data) // 2]
+
+
+PLAIN_PREFECT = """
+import asyncio, json
+from prefect.server.api.server import create_api_app
+from prefect.server.database import provide_database_interface
+
+asyncio.run(provide_database_interface().create_db())
+print(json.dumps(create_api_app().openapi()["paths"]))
+"""
+
+
+def test_a_new_database_and_the_routes_are_those_that_prefect_makes_by_itself(live, tmp_path):
+    def schema(file):
+        with connect(file) as connection:
+            rows = connection.execute("SELECT sql FROM sqlite_master UNION SELECT * FROM alembic_version")
+            # The order of a table's constraints differs from one process to the next.
+            return sorted(sorted(line.strip(", \t") for line in sql.splitlines()) for (sql,) in rows if sql)
+
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    env |= {"PREFECT_HOME": str(tmp_path), "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+    plain = json.loads(subprocess.check_output([sys.executable, "-c", PLAIN_PREFECT], env=env, cwd=tmp_path))
+    assert schema(live[1]) == schema(tmp_path / "prefect.db") and len(schema(live[1])) > 100
+    assert live[0].get("openapi.json").json()["paths"] == plain and len(plain) > 100
 
 
 def test_a_run_is_created_although_another_process_is_writing(live):

@@ -16,13 +16,13 @@ from prefect.server.database.dependencies import set_database_config
 from sqlalchemy.ext.asyncio import AsyncSession, AsyncSessionTransaction
 
 from stepwell.flows.services.prefect_database import JOURNAL_MODE, remove_side_files, startup_lock
+from stepwell.flows.services.prefect_schema import create_schema
+from stepwell.flows.services.prefect_sql import speed_up_recording
 from stepwell.records import files
 
 
 class _SharedSqlite(AioSqliteConfiguration):
     """Prefect has no setting for SQLite's journal mode or transaction mode, so this overrides undocumented methods."""
-
-    journal_mode, synchronous = JOURNAL_MODE, "NORMAL"
 
     def __init__(self, file: Path) -> None:
         super().__init__(connection_url=f"sqlite+aiosqlite:///{file}")
@@ -31,11 +31,16 @@ class _SharedSqlite(AioSqliteConfiguration):
         """Sets up a connection as Prefect does, except for the write-ahead log."""
         self.begin_sqlite_conn(conn)
         with closing(conn.cursor()) as cursor:
-            for pragma in ("busy_timeout = 60000", "foreign_keys = ON", "legacy_alter_table = OFF"):
+            for pragma in (
+                "busy_timeout = 60000",
+                "foreign_keys = ON",
+                "legacy_alter_table = OFF",
+                "cache_size = -16000",
+            ):
                 cursor.execute(f"PRAGMA {pragma}")
-            cursor.execute(f"PRAGMA synchronous = {self.synchronous}")
+            cursor.execute("PRAGMA synchronous = NORMAL")
             with suppress(sqlite3.OperationalError):  # while a server of stepwell 0.1.0, started later, insists on WAL
-                cursor.execute(f"PRAGMA journal_mode = {self.journal_mode}")
+                cursor.execute(f"PRAGMA journal_mode = {JOURNAL_MODE}")
 
     @asynccontextmanager
     async def begin_transaction(
@@ -51,38 +56,28 @@ class _SharedSqlite(AioSqliteConfiguration):
             yield transaction
 
 
-class _UnfinishedSqlite(_SharedSqlite):
-    """A new database that is thrown away if its creation is cut short."""
-
-    journal_mode, synchronous = "MEMORY", "OFF"
-
-
 def prefect_app(file: Path, ui: Path | None) -> Any:
     """`ui` is the folder into which Prefect copies its UI's files. With None the server has no UI and no scheduler."""
+    set_database_config(_SharedSqlite(file))
     with startup_lock(file.parent):
         if file.exists():
-            _migrate(_SharedSqlite(file))
+            asyncio.run(provide_database_interface().create_db())
         else:
             remove_side_files(file)
             files.remove_partials(file.parent)
             with files.new_file(file) as partial:
-                _migrate(_UnfinishedSqlite(partial))
-    set_database_config(_SharedSqlite(file))
+                create_schema(partial)
+    speed_up_recording()
     if not ui:
-        return create_app(ephemeral=True, final=True)
+        return create_app(ephemeral=True)
     # Prefect copies the UI's files once, and would go on serving a damaged copy.
     size = ui.with_suffix(".size")
     if not size.is_file() or size.read_bytes() != _size_of(ui):
         shutil.rmtree(ui, ignore_errors=True)
-    app = create_app(final=True)
+    app = create_app()
     with suppress(OSError):
         size.write_bytes(_size_of(ui))
     return app
-
-
-def _migrate(database: _SharedSqlite) -> None:
-    set_database_config(database)
-    asyncio.run(provide_database_interface().create_db())
 
 
 def _size_of(folder: Path) -> bytes:

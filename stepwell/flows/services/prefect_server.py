@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 
 from stepwell.configs.secrets import redact
+from stepwell.errors import RunFailed
 from stepwell.flows.home import PREFECT_PORT, Servers, home, host_folder, last_servers, running_servers
 from stepwell.flows.services import prefect_settings
 from stepwell.flows.services.guard import LOOPBACK
@@ -21,6 +22,7 @@ from stepwell.processes.supervisor import Service
 
 REPORT = "database.json"
 """The file in an embedded server's scratch folder in which it says which database it has opened."""
+_PATIENCE_S = (30, 60, 120)
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,34 @@ class PrefectApi:
 
     def wait(self) -> None:
         if self.service:
-            self.service.wait_until(lambda: is_healthy(f"{self.url}/health"))
+            self.service.wait_until(self.answers)
+
+    def wait_or_restart(self) -> None:
+        """Like `wait`, but replaces a server that dies or hangs as it starts. Each new one gets longer."""
+        if self.service:
+            for patience_s in _PATIENCE_S:
+                with suppress(RunFailed):
+                    return self.service.wait_until(self.answers, patience_s)
+                self.restart()
+        return self.wait()
+
+    def answers(self) -> bool:
+        return is_healthy(f"{self.url}/health")
+
+    def restart(self) -> None:
+        assert self.service
+        self.forget_database()
+        self.service.restart()
 
 
 def is_healthy(url: str) -> bool:
     try:
-        return httpx.get(url, timeout=5, trust_env=httpx.URL(url).host not in LOOPBACK).status_code < 500
+        parts = httpx.URL(url)
+        is_remote = parts.host not in LOOPBACK
+        # Loading the certificates costs many times what a request does, and this is polled.
+        return (
+            httpx.get(url, timeout=5, trust_env=is_remote, verify=is_remote or parts.scheme != "http").status_code < 500
+        )
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
 
@@ -168,8 +192,9 @@ def start_server(host: str, port: int, auth: str | None, *, private: bool) -> It
         "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # or it writes to ~/.prefect, whatever its home
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         # One at a time, recording task runs costs three times as much, and the server falls behind.
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+        "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
         "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",

@@ -1,5 +1,7 @@
 """One guarded server in one process: `python -m stepwell.flows.services.serve prefect|mlflow HOST PORT`."""
 
+import gc
+import logging
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +33,9 @@ def _prefect_app(serving: ExitStack) -> Any:
 
     with ThreadPoolExecutor(1) as pool:  # a large database takes seconds, and so does this import
         file = pool.submit(check_database)
+        from stepwell.flows.services.prefect_shortcuts import take_shortcuts
+
+        take_shortcuts()
         from stepwell.flows.services.prefect_app import prefect_app
 
     return prefect_app(file.result(), None if os.environ["STEPWELL_PRIVATE_SERVER"] else folder / "ui")
@@ -62,14 +67,32 @@ def _mlflow_app(host: str) -> Any:
     return app
 
 
+def _is_not_about_cancelled_handlers(record: logging.LogRecord) -> bool:
+    return "graceful shutdown exceeded" not in f"{record.msg} {record.exc_info and record.exc_info[1]}"
+
+
 def _main(name: str, host: str, port: str) -> None:
     collect_garbage_less_often()
+    gc.disable()  # nearly all that the start allocates stays
     with ExitStack() as serving:
         if name == "prefect":
             app = Guard(_prefect_app(serving), host in LOOPBACK, auth=None)  # it has a sign-in page of its own
         else:
             app = Guard(_mlflow_app(host), host in LOOPBACK, os.environ.get("STEPWELL_AUTH"))
-        uvicorn.run(app, host=host, port=int(port), log_level="warning", interface="asgi3", timeout_graceful_shutdown=1)
+        gc.freeze()
+        gc.enable()
+        if is_private := bool(os.environ.get("STEPWELL_PRIVATE_SERVER")):
+            logging.getLogger("uvicorn.error").addFilter(_is_not_about_cancelled_handlers)
+        uvicorn.run(
+            app,
+            host=host,
+            port=int(port),
+            log_level="warning",
+            interface="asgi3",
+            ws_per_message_deflate=False,  # compressing each event costs the driver more than it saves
+            # A private server's only client has left. The handler of its subscription takes a second to notice.
+            timeout_graceful_shutdown=0 if is_private else 1,
+        )
 
 
 if __name__ == "__main__":
