@@ -20,7 +20,7 @@ def declare_no_users_code() -> None:
 
 @contextmanager
 def without_data_libraries() -> Iterator[None]:
-    """Prefect and MLflow import pandas, PyArrow and SciPy if they can, which takes 75 MiB for features that we don't use.
+    """Prefect and MLflow import pandas, PyArrow and SciPy if they can, which takes 75 MiB for unused features.
 
     Within this block they can't, unless the user's code may need those features. Afterwards they import as usual.
     """

@@ -6,11 +6,14 @@ import sys
 from contextlib import suppress
 
 from stepwell.cli.main import main
+from stepwell.imports import declare_no_users_code
 
 
 def run() -> None:
     status: object = None
     atexit.register(lambda: _exit_without_teardown(status))  # first, so that it runs after the libraries' own handlers
+    if sys.argv[1:2] in (["train"], ["resume"], ["fork"]):  # rewards and tools run in other processes
+        declare_no_users_code()
     try:
         sys.exit(main())
     except SystemExit as end:

@@ -15,6 +15,7 @@ from stepwell.configs.recipe import Recipe
 from stepwell.errors import BadInput, RunFailed
 from stepwell.flows.claim import open_for_reading
 from stepwell.flows.launch import launch
+from stepwell.imports import without_data_libraries
 from stepwell.records.fork import ForkPoint
 from stepwell.records.identity import last_start
 from stepwell.records.journal import Journal
@@ -37,7 +38,8 @@ def run_and_watch(
 
 
 def _train_flow() -> Any:
-    from stepwell.flows.train import train  # imports Prefect, while its server starts
+    with without_data_libraries():
+        from stepwell.flows.train import train  # imports Prefect, while its server starts
 
     return train
 

@@ -67,6 +67,21 @@ class Claim:
         has_records = not step or bool(self.journal.commits.intact(step) and self.journal.seals.intact(step))
         return has_records and step == self.num_steps
 
+    def passed_checks_before(self) -> bool:
+        """Whether the last driver began with this recipe, these inputs and these libraries, and trained a step."""
+        start, inputs = self.journal.starts.last(), self.staged.inputs
+        if not (start and self.journal.commits.last_number()):
+            return False
+        now = new_start(self.staged.recipe, inputs, {})
+        if (start.recipe, start.inputs, start.versions) != (now.recipe, now.inputs, now.versions):
+            return False
+        # A hub model's revision is its commit, which says nothing of damage to its files.
+        folders = [Path(model.folder) for model in (inputs.model, *inputs.teachers.values())]
+        try:
+            return all(path.stat().st_mtime < start.time for each in folders for path in (each, *each.iterdir()))
+        except OSError:
+            return False
+
     def begin(self, defaults: dict[str, Any], callback: Callback) -> None:
         journal, recipe, inputs = self.journal, self.staged.recipe, self.staged.inputs
         journal.remove_partials()

@@ -41,12 +41,15 @@ class Staged:
     inputs: Inputs
     data: Path
     """A temporary copy of the rows and their images."""
+    while_checking: Callable[[], object] = lambda: None
+    """What this process does while another runs the checks."""
 
     def preflight(
         self,
         *,
         try_rewards: Literal["quick", "full"] | None = None,
         has_begun: bool = False,
+        passed_before: bool = False,
         cluster_has_gpus: bool | None = None,
     ) -> dict[str, Any]:
         """Runs the checks that need the tokenizer or the user's code, in a process of their own."""
@@ -54,7 +57,12 @@ class Staged:
             "recipe": self.recipe.model_dump(mode="json"),
             "inputs": self.inputs.model_dump(mode="json"),
             "data": str(self.data),
-            "options": {"try_rewards": try_rewards, "has_begun": has_begun, "cluster_has_gpus": cluster_has_gpus},
+            "options": {
+                "try_rewards": try_rewards,
+                "has_begun": has_begun,
+                "passed_before": passed_before,
+                "cluster_has_gpus": cluster_has_gpus,
+            },
         }
         report = self._run("stepwell.workers.checks.preflight", request)
         if "error" in report:
@@ -78,11 +86,15 @@ class Staged:
     def _run(self, program: str, request: dict[str, Any]) -> dict[str, Any]:
         command = [sys.executable, "-P", "-m", program]
         limit_s, output = self.recipe.recovery.deadlines.startup, Output(_OUTPUT_LIMIT, forwards=False)
-        with tempfile.TemporaryFile() as answer:  # not a pipe, which a process that the user's code forked would hold
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=answer, stderr=output.writer) as process:
+        # The answer is not a pipe, which a process that the user's code forked would hold.
+        with tempfile.TemporaryFile() as question, tempfile.TemporaryFile() as answer:
+            question.write(json.dumps(request).encode())
+            question.seek(0)
+            with subprocess.Popen(command, stdin=question, stdout=answer, stderr=output.writer) as process:
                 output.start(on_flood=process.kill)
                 try:
-                    process.communicate(json.dumps(request).encode(), timeout=limit_s)
+                    self.while_checking()
+                    process.wait(limit_s)
                 except subprocess.TimeoutExpired:
                     raise RunFailed(
                         f"checking the inputs took longer than recovery.deadlines.startup ({limit_s:g} s)"

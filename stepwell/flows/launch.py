@@ -1,8 +1,9 @@
-"""Drives a run from this process. Bad input is refused before Prefect is imported or anything starts."""
+"""Drives a run from this process. A bad recipe, folder or file is refused before anything starts."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +36,10 @@ def launch(
     with claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim:
         if claim.is_complete():
             return catch_up_views(claim, callbacks)
-        # Prefect's server, Ray and the workers start side by side. The flow then takes the run over.
+        # Prefect's server, Ray, the checks and Prefect's import go side by side. The flow then takes the run over.
         with ahead_of_queue(), prefect_api() as api, ExitStack() as session:
-            run = session.enter_context(open_run(claim, callbacks))
+            staged = replace(claim.staged, while_checking=get_flow)
+            run = session.enter_context(open_run(replace(claim, staged=staged), callbacks))
             callbacks.stage("Starting Prefect")
             from stepwell.flows.in_process import run_in_process
             from stepwell.flows.loop import train_to_the_end

@@ -52,8 +52,12 @@ def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
     with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
         check_tracking(recipe, callbacks)
         callbacks.stage("Checking prompts and rewards")
-        has_begun = bool(journal.starts.numbers())
-        found = claim.staged.preflight(try_rewards="quick", has_begun=has_begun, cluster_has_gpus=cluster.has_gpus())
+        found = claim.staged.preflight(
+            try_rewards="quick",
+            has_begun=bool(journal.starts.numbers()),
+            passed_before=claim.passed_checks_before(),
+            cluster_has_gpus=cluster.has_gpus(),
+        )
         callbacks.stage("Starting Ray")
         roles = training_roles(recipe, has_validation="validation" in inputs.data)
         choice = choose_defaults(claim.staged, cluster.hardware(recipe), callbacks, roles, kept_defaults(journal))

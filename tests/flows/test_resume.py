@@ -17,6 +17,7 @@ from stepwell.records.checkpoints import Checkpoints
 from stepwell.records.fork import ForkPoint
 from stepwell.records.journal import Journal
 from stepwell.tasks.callbacks import Callback
+from stepwell.workers.checks.preflight import preflight
 from tests.inprocess import Fault, train
 from tests.project import Project, final_state, mlflow_of, mlflow_steps, snapshot
 from tests.tiny import save_tiny_model
@@ -56,6 +57,26 @@ def test_a_finished_run_can_be_extended_from_another_place_with_other_operationa
         == "5"
     )
     assert project.status()["exact"]
+
+
+def test_the_checks_are_short_only_while_nothing_that_they_read_has_changed(project, tiny_model, tmp_path):
+    def passed_before(*overrides):
+        with claim_folder(project.recipe(model, *overrides), project.run_dir, Callback()) as claim:
+            return claim.passed_checks_before()
+
+    model = f"policy.model_name={shutil.copytree(tiny_model, tmp_path / 'copy')}"
+    assert not passed_before()
+    train(recipe := project.recipe(model, "grpo.max_num_steps=1"), project.run_dir)
+    assert passed_before("grpo.max_num_steps=1") and not passed_before("grpo.max_num_steps=2")
+    (tmp_path / "copy/tokenizer.json").touch()
+    assert not passed_before("grpo.max_num_steps=1")
+
+    # The short checks read no rows, yet load the user's code, whose imports may have broken.
+    inputs = project.journal.starts.last().inputs
+    assert preflight(recipe, inputs, tmp_path / "no-rows", has_begun=True, passed_before=True) == {}
+    broken = project.recipe(model, f"env.rewards=['{project.write('other.py', 'import uninstalled')}:score']")
+    with pytest.raises(BadInput, match="uninstalled"):
+        preflight(broken, inputs, tmp_path / "no-rows", has_begun=True, passed_before=True)
 
 
 def test_no_prompt_is_skipped_or_repeated_within_an_epoch(finished):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.configs.secrets import redact
 from stepwell.errors import BadInput, StepwellError
+from stepwell.imports import without_data_libraries
 from stepwell.records.tracking import database
 from stepwell.records.tracking.timeouts import set_timeouts
 
@@ -58,7 +59,8 @@ class TrackingServer:
         with _CONNECTING:
             for name, value in _CLIENT_DEFAULTS.items():
                 os.environ.setdefault(name, value)
-            from mlflow import MlflowClient
+            with without_data_libraries():
+                from mlflow import MlflowClient
 
             set_timeouts()
             if not self.artifacts:

@@ -19,6 +19,7 @@ from stepwell.environments.episodes import EpisodeCode
 from stepwell.environments.rewards import Rewards
 from stepwell.environments.tools import join_tools
 from stepwell.errors import BadInput
+from stepwell.imports import scan_transformers_once
 from stepwell.records.identity import with_vision
 from stepwell.records.schema import Inputs
 from stepwell.startup import collect_garbage_less_often
@@ -36,6 +37,7 @@ def preflight(
     *,
     try_rewards: "Depth | None" = None,
     has_begun: bool = False,
+    passed_before: bool = False,
     cluster_has_gpus: bool | None = None,
     owns_process: bool = False,
 ) -> dict[str, Any]:
@@ -43,12 +45,17 @@ def preflight(
 
     For SFT and DPO, `data_warnings` has those of the `warnings` that a run should repeat at its start.
     A run that `has_begun` can't change its rows any more, so their answers and scores must not stop it.
+    If the same recipe, model and rows have `passed_before`, only what depends on code and this machine is checked.
     `cluster_has_gpus` is about a Ray cluster of the user's that the driver has joined.
     """
     recipe = with_vision(recipe, inputs)
     rewards = {name: Rewards(env, recipe.extra) for name, env in recipe.envs.items()}
     code = EpisodeCode(recipe)
     tools = join_tools(code.toolbox.schemas, asyncio.run(_tools_of_servers(recipe)) if recipe.env.mcp_servers else [])
+    # Tools and environments take part in the prompts, and SFT's and DPO's rows have warnings to repeat.
+    if passed_before and not (recipe.env.has_episodes or recipe.offline or _has_optional_parts(recipe)):
+        _check_data_plane(recipe, Path(inputs.model.folder), cluster_has_gpus)
+        return {}
     if owns_process and not _needs_torch(recipe) and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]  # a tokenizer then loads in a quarter of the time
     from stepwell.workers.checks import reward_trials, sampling
@@ -139,6 +146,12 @@ def _open_model(inputs: Inputs, recipe: Recipe, tools: list[dict[str, Any]]) -> 
     return prompter, config
 
 
+def _has_optional_parts(recipe: Recipe) -> bool:
+    """Whether its models run on code that may have been changed or uninstalled without a trace in the run's record."""
+    policy = recipe.policy
+    return bool(policy.worker_extension_cls) or (policy.backend, policy.generation.backend) != ("torch", "transformers")
+
+
 def _needs_torch(recipe: Recipe) -> bool:
     policy = recipe.policy
     is_plain = (policy.backend, policy.generation.backend, recipe.training_ranks) == ("torch", "transformers", 1)
@@ -188,6 +201,7 @@ def _check_data_plane(recipe: Recipe, model_dir: Path, cluster_has_gpus: bool | 
 
 def _main() -> None:
     collect_garbage_less_often()
+    scan_transformers_once()
     request = json.load(sys.stdin)
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)  # the user's code may print
