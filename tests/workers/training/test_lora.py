@@ -71,7 +71,8 @@ def test_both_exports_give_the_trained_policy_and_leave_the_trainer_alone(tmp_pa
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_base_model_stays_the_starting_model(tiny_model, precision):
     trainer, batch = make_trainer(tiny_model, lora=LORA, precision=precision), make_samples()
-    start = make_trainer(tiny_model, trainable=False, precision=precision).logprobs(batch, FORWARD)
+    # A frozen model has no adapters. With this setting it takes the same path, which is never the fused one.
+    start = make_trainer(tiny_model, trainable=False, lora=LORA, precision=precision).logprobs(batch, FORWARD)
     assert_identical(trainer.logprobs(batch, FORWARD), start)
     train_steps(trainer, [0])
     assert_identical(trainer.logprobs(batch, FORWARD, base_model=True), start)
