@@ -40,6 +40,6 @@ class ForkServers:
     def _host(self, node: str) -> Any:
         if node not in self._hosts:
             strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-            host: Any = ray.remote(num_cpus=0, scheduling_strategy=strategy)(ForkServerHost)
+            host: Any = ray.remote(ForkServerHost).options(num_cpus=0, scheduling_strategy=strategy)
             self._hosts[node] = ask_gcs(host.remote)
         return self._hosts[node]

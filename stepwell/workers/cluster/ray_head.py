@@ -18,12 +18,12 @@ def _main(folder: Path) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     import ray
 
+    from stepwell.workers.cluster.ray_private import head_is_whole, set_process_title, start_minimal_head
+
     if os.fork() == 0:  # before Ray starts a thread
-        ray._raylet.setproctitle(serve.__module__)
+        set_process_title(serve.__module__)
         serve(folder / "forks")
         return
-    from stepwell.workers.cluster.ray_private import head_is_whole, start_minimal_head
-
     start_minimal_head(folder, client_command(folder / "forks"))
     (folder / "starting").write_text(ray.get_runtime_context().gcs_address)
     (folder / "starting").rename(folder / "address")

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray import _raylet
 from ray._private import node, ray_constants, services, worker
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
 _BEAT_S = 0.5
+_raylet: Any = ray._raylet  # its stubs lack most of it
 
 
 def start_minimal_head(folder: Path, before_worker: list[str]) -> None:
@@ -64,9 +64,14 @@ def _edit_raylet(command: list[str], before_worker: list[str]) -> list[str]:
     ]
 
 
+def set_process_title(title: str) -> None:
+    _raylet.setproctitle(title)
+
+
 def head_is_whole() -> bool:
     """Whether the GCS and the raylet that `start_minimal_head` started still run."""
-    return not worker._global_node.dead_processes()
+    head: Any = worker._global_node
+    return not head.dead_processes()
 
 
 def init_options(*, is_private: bool) -> dict[str, Any]:
