@@ -1,4 +1,4 @@
-"""Drives a run from this process. A bad recipe, folder or file is refused before anything starts."""
+"""Drives a run from this process. Bad input is refused before a worker starts or the run's folder is changed."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from stepwell.flows.evaluation_inputs import stage_evaluation
 from stepwell.flows.inputs import Staged
 from stepwell.flows.run_queue import ahead_of_queue
 from stepwell.flows.services.prefect_server import prefect_api
-from stepwell.flows.session import catch_up_views, open_run
+from stepwell.flows.session import catch_up_views, cluster_for, open_run
 from stepwell.records import views
 from stepwell.records.fork import ForkPoint
 from stepwell.tasks.callbacks import Callback, CallbackList
@@ -33,13 +33,17 @@ def launch(
 ) -> views.RunResult:
     """`get_flow` gives the flow that Prefect records, and that Retry starts. It imports Prefect, so it comes late."""
     began, callbacks = time.monotonic(), CallbackList(callback)
-    with claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim:
+    # The cluster comes first: importing the workers' libraries takes longest, and can overlap with reading the inputs.
+    with (
+        cluster_for(recipe) as cluster,
+        claim_folder(recipe, run_dir, callbacks, fork, resuming=resuming) as claim,
+    ):
         if claim.is_complete():
             return catch_up_views(claim, callbacks)
         # Prefect's server, Ray, the checks and Prefect's import go side by side. The flow then takes the run over.
         with ahead_of_queue(), prefect_api() as api, ExitStack() as session:
             staged = replace(claim.staged, while_checking=get_flow)
-            run = session.enter_context(open_run(replace(claim, staged=staged), callbacks))
+            run = session.enter_context(open_run(replace(claim, staged=staged), callbacks, cluster))
             callbacks.stage("Starting Prefect")
             from stepwell.flows.in_process import run_in_process
             from stepwell.flows.loop import train_to_the_end

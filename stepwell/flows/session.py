@@ -45,11 +45,20 @@ class TimeLimitReached(Exception):
     """The run saved and stopped, as `checkpointing.checkpoint_must_save_by` asks."""
 
 
+def cluster_for(recipe: Recipe) -> RayCluster:
+    """Entering it starts a private cluster in the background. It may be left more than once."""
+    return RayCluster(recipe.cluster)
+
+
 @contextmanager
-def open_run(claim: Claim, callbacks: CallbackList) -> Iterator[Run]:
-    """The workers are still starting when this yields. Leaving it ends them and records how it went."""
+def open_run(claim: Claim, callbacks: CallbackList, started: RayCluster | None = None) -> Iterator[Run]:
+    """The workers are still starting when this yields. Leaving it ends them and records how it went.
+
+    It also ends the cluster, even if the caller has `started` that.
+    """
     recipe, inputs, journal = claim.staged.recipe, claim.staged.inputs, claim.journal
-    with ExitStack() as views, RayCluster(recipe.cluster) as cluster, ExitStack() as stack:
+    with ExitStack() as views, ExitStack() as stack:
+        cluster = stack.push(started) if started else stack.enter_context(cluster_for(recipe))
         check_tracking(recipe, callbacks)
         callbacks.stage("Checking prompts and rewards")
         found = claim.staged.preflight(
