@@ -39,6 +39,12 @@ def test_on_one_cpu_node_no_weight_enters_the_store(unbroken, tiny_model):
     )
 
 
+def test_a_generator_no_longer_holds_a_version_that_the_trainer_has_updated_in_place(project):
+    runtime = train(project.recipe("grpo.max_num_steps=1", "data.validation=null"), project.run_dir)
+    (generator,) = (actor.host._worker for actor in runtime.actors if actor.role == "generator")
+    assert runtime.count("generator.generate") == 1 and generator.versions() == set()
+
+
 @pytest.mark.parametrize(
     ("setting", "fault", "expected"),
     [
