@@ -20,7 +20,7 @@ _CHANCES = {
     "export": (0.8,),
     "shutdown": (0.7, 0.4),
 }
-_WEIGHTS = dict.fromkeys((*WORKERS, "runner"), 4.0) | {"trainer": 5, "mooncake-master": 3, "supervisor": 2}
+_WEIGHTS = dict.fromkeys((*WORKERS, "runner"), 4.0) | {"mooncake-master": 3, "supervisor": 2}
 _WEIGHTS |= {"driver": 1.5, "mlflow": 2, "new-worker": 4}
 _MOST_EXPOSED = {
     "checkpoint": ("trainer", "driver"),
@@ -49,7 +49,7 @@ class RandomPlan:
         spared = RUNNERS if step < self._runners_spared_until else ()
         if not (names := sorted(set(present).intersection(self._victims or present).difference(spared))):
             return None
-        weights = [_WEIGHTS.get(name, 1) * (4 if name in _MOST_EXPOSED.get(moment, ()) else 1) for name in names]
+        weights = [_WEIGHTS.get(name, 1) * (3 if name in _MOST_EXPOSED.get(moment, ()) else 1) for name in names]
         (victim,), (kind,) = rng.choices(names, weights), rng.choices(list(self._kinds), list(self._kinds.values()))
         if victim in RUNNERS and kind != "freeze":
             self._runners_spared_until = step + 2 * (LAG + 1)
