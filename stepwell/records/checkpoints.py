@@ -1,9 +1,13 @@
 """The checkpoint index. A checkpoint is a backend's files plus a manifest, and appears all at once."""
 
+import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import xxhash
 
 from stepwell.configs.operations import CheckpointingConfig
 from stepwell.dataplane.weights import Version
@@ -16,6 +20,7 @@ from stepwell.records.ranks import Ranks
 from stepwell.records.schema import Record
 
 MANIFEST = "manifest.json"
+_PIECE_BYTES = 2**22
 
 CreateFile = Callable[[Path], AbstractContextManager[BinaryIO]]
 
@@ -108,6 +113,44 @@ class Checkpoints:
         files.remove(aside)
         self.folder(step).rename(aside)
         self._seen.discard(step)
+
+
+class Verification:
+    """Of one checkpoint, as it is loaded. Files that the loader reads to their end through `open` are read once."""
+
+    def __init__(self, checkpoints: Checkpoints, step: int) -> None:
+        self._checkpoints, self._step, self._known = checkpoints, step, dict[str, str]()
+
+    @contextmanager
+    def open(self, file: Path) -> Iterator[BinaryIO]:
+        with _HashingReader(file) as stream:
+            yield stream
+            if not stream.peek():
+                self._known[file.name] = stream.hash.hexdigest()
+
+    def verify(self) -> None:
+        self._checkpoints.verify(self._step, self._known)
+
+
+class _HashingReader(io.BufferedReader):
+    """Hashes what `read` and `readinto` give, while that is in the CPU's cache."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(io.FileIO(file))
+        self.hash = xxhash.xxh3_128()
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.hash.update(data := super().read(size))
+        return data
+
+    def readinto(self, buffer: Any, /) -> int:
+        view, total = memoryview(buffer).cast("B"), 0
+        while count := super().readinto(view[total : total + _PIECE_BYTES]):
+            self.hash.update(view[total : total + count])
+            total += count
+            if hasattr(os, "posix_fadvise"):  # the kernel then reuses a few pages of its cache, and finds no new ones
+                os.posix_fadvise(self.fileno(), 0, self.tell(), os.POSIX_FADV_DONTNEED)
+        return total
 
 
 def steps_named(names: Iterable[str]) -> list[int]:

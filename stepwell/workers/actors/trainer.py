@@ -4,7 +4,7 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import starmap
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +20,7 @@ from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.meta import KVBatchMeta
 from stepwell.dataplane.weights import Version, publish_weights
 from stepwell.errors import BadInput, DataLost, Gone, RunFailed, StepwellError
-from stepwell.records.checkpoints import Checkpoints
+from stepwell.records.checkpoints import Checkpoints, Verification
 from stepwell.records.journal import Journal
 from stepwell.workers.actors.base import GpuWorker, WorkerSetup
 from stepwell.workers.actors.checkpoint_writer import CheckpointWriter
@@ -211,7 +211,7 @@ class TrainerWorker(_ModelWorker):
     def load_checkpoint(self, step: int) -> Receipt:
         """Raises `DamagedCheckpoint` before it changes anything."""
         self._weight_sender.revoke()
-        self.backend.load(self._checkpoints.folder(step), partial(self._checkpoints.verify, step))
+        self.backend.load(self._checkpoints.folder(step), Verification(self._checkpoints, step))
         self._receipt = self._new_receipt(step)
         if self._receipt.version.fingerprint != self._checkpoints.manifest(step).fingerprint:
             raise RunFailed(f"{self._checkpoints.folder(step)} is whole, but loaded as other weights than were saved")

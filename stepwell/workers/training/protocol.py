@@ -17,7 +17,7 @@ from stepwell.algorithms.sampling import Logprobs
 from stepwell.configs.algorithm import UpdateSettings
 from stepwell.configs.loss import LossConfig
 from stepwell.configs.policy import OptimizerConfig, SamplingConfig
-from stepwell.workers.training.snapshot import Snapshot, Staging, Verify
+from stepwell.workers.training.snapshot import Snapshot, Staging, Verifier
 from stepwell.workers.transfer.shards import Shards
 
 
@@ -103,10 +103,10 @@ class TrainerBackend(Protocol):
     def snapshot(self, staging: Staging) -> Snapshot:
         """This rank's part of the trained weights and optimizer state, as of now. Equal states write equal bytes."""
 
-    def load(self, folder: Path, verify: Verify = ...) -> None:
+    def load(self, folder: Path, verifier: Verifier | None = None) -> None:
         """Restores exactly what a snapshot wrote, at any layout.
 
-        It calls `verify` once, before it changes anything. After any other error the state is undefined.
+        It calls `verifier.verify` once, before it changes anything. After any other error the state is undefined.
         """
 
     def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,8 +33,15 @@ class Destination(NamedTuple):
 Snapshot = Callable[[Destination], None]
 """Writes a rank's part of a checkpoint. All ranks call theirs together, in any thread. Training may go on."""
 
-Verify = Callable[[Mapping[str, str]], object]
-"""Raises if a checkpoint is damaged. It takes, by name, the digests of files that the caller has read already."""
+
+class Verifier(Protocol):
+    """Checks the files of a checkpoint that is being loaded."""
+
+    def open(self, file: Path) -> AbstractContextManager[BinaryIO]:
+        """`verify` need not read a file again that was read this way from start to end."""
+
+    def verify(self) -> None:
+        """Raises if any file is damaged. All ranks call it together."""
 
 
 class Staging:

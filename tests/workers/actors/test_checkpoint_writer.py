@@ -10,12 +10,12 @@ import pytest
 import torch.distributed as dist
 
 from stepwell.errors import RunFailed
-from stepwell.records import files
-from stepwell.records.checkpoints import Checkpoints
+from stepwell.records import checkpoints, files
+from stepwell.records.checkpoints import Checkpoints, DamagedCheckpoint
 from tests.optional import require
 from tests.workers.actors.test_trainer import put_batch, start
 from tests.workers.training.ranks import run_on_ranks
-from tests.workers.training.support import contents
+from tests.workers.training.support import assert_identical, contents, snapshot
 
 LAYOUTS = [("torch", {"data": 2}), ("megatron", {"pipeline": 2}), ("megatron", {})]
 
@@ -118,3 +118,23 @@ def test_a_checkpoint_that_lacks_a_killed_rank_s_part_never_appears(on_ranks, tm
     assert on_ranks(save_in_the_foreground, "hit", 2)[0] == versions[1:]
     assert len({version.fingerprint for version in versions}) == 3
     assert hit.verify(3).files == unbroken.verify(3).files
+
+
+def test_a_new_trainer_reads_its_moments_once_and_still_finds_damage_in_them(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 1000)
+    versions = save_in_the_foreground(start(tiny_model, tmp_path, {}, 0))
+    worker, file = start(tiny_model, tmp_path, {}, 0), Checkpoints(tmp_path).folder(2) / "optimizer.safetensors"
+    before, whole = snapshot(worker.backend), file.read_bytes()
+    for damaged in (whole[:-1] + bytes([whole[-1] ^ 1]), whole[:-4], whole + b"more"):
+        file.write_bytes(damaged)
+        with pytest.raises(DamagedCheckpoint, match=file.name):
+            worker.load_checkpoint(2)
+    assert_identical(snapshot(worker.backend), before)
+    assert not worker.backend.optimizer.state
+
+    file.write_bytes(whole)
+    with mock.patch.object(files, "file_digest", wraps=files.file_digest) as read:
+        worker.load_checkpoint(2)
+    names = {call.args[0].name for call in read.call_args_list}
+    assert "model.safetensors" in names and (file.name in names) == (worker.backend.device.type != "cpu")
+    assert train(worker, 3) == versions[2] != versions[1]

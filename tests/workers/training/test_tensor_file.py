@@ -4,10 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from stepwell.records.files import file_digest
 from stepwell.workers.training.snapshot import Staging
-from stepwell.workers.training.torch import loan, tensor_file
-from stepwell.workers.training.torch.tensor_file import _DTYPES, read_and_hash, write_safetensors
+from stepwell.workers.training.torch import loan
+from stepwell.workers.training.torch.tensor_file import _DTYPES, read_safetensors, write_safetensors
 
 
 def test_staged_tensors_are_written_as_the_bytes_that_safetensors_gives():
@@ -48,20 +47,15 @@ def test_lent_tensors_are_written_as_they_were_and_only_the_unwritten_are_copied
     assert stream.getvalue() == expected and copied == [live["c"].data_ptr(), live["b"].data_ptr()]
 
 
-def test_one_pass_gives_a_file_s_tensors_and_digest(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 20)
-    tensors, path = {"b": torch.randn(3, 5), "a": torch.tensor(2.0), "c": torch.randn(2)}, tmp_path / "file"
-    path.write_bytes(save(tensors, {"format": "pt"}))
-    found, digest = read_and_hash(path)
-    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
-    assert digest == file_digest(path)
-
-
 @pytest.mark.parametrize("mask", [0x01, 0xFF])
-def test_no_damage_to_a_file_is_read_with_its_digest_or_raises(tmp_path, mask):
-    whole, path = save({"a": torch.ones(3, 2), "b": torch.ones(())}, {"format": "pt"}), tmp_path / "file"
-    assert read_and_hash(path) is None
-    flipped = [whole[:i] + bytes([whole[i] ^ mask]) + whole[i + 1 :] for i in range(len(whole))]
-    for data in (*flipped, b"", whole[:-1], whole + b" "):
-        path.write_bytes(data)
-        assert (found := read_and_hash(path)) is None or found[1] == file_digest(path)
+def test_a_file_is_read_as_safetensors_wrote_it_and_no_damage_raises(mask):
+    def read(data):
+        return read_safetensors(io.BytesIO(data), len(data))
+
+    tensors = {"b": torch.randn(3, 5), "a": torch.tensor(2.0), "c": torch.randn(2)}
+    whole = save(tensors, {"format": "pt"})
+    torch.testing.assert_close(read(whole), tensors, rtol=0, atol=0)
+    assert not any(map(read, (b"", whole[:-1], whole + b" ", save({"a": torch.ones(2, dtype=torch.int32)}))))
+    for i in range(len(whole)):
+        found = read(whole[:i] + bytes([whole[i] ^ mask]) + whole[i + 1 :])
+        assert sum(each.numel() for each in found.values()) in (0, 18)

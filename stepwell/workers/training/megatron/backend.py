@@ -31,7 +31,7 @@ from stepwell.workers.training.megatron.schedule import compute_logprobs, run_sc
 from stepwell.workers.training.megatron.weights import FlatShard, find_blocks, load_weights
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
-from stepwell.workers.training.snapshot import Snapshot, Staging, Verify
+from stepwell.workers.training.snapshot import Snapshot, Staging, Verifier
 from stepwell.workers.transfer.gather import whole_weight
 from stepwell.workers.transfer.parking import Parking, release_cached_memory
 from stepwell.workers.transfer.shards import Shard, Shards
@@ -100,8 +100,9 @@ class MegatronTrainer:
         steps = max_over_ranks(max(map(int, step_counts(self.optimizer)), default=0))
         return take_snapshot(self._state(), steps, self._shapes, staging)
 
-    def load(self, folder: Path, verify: Verify = lambda known: None) -> None:
-        verify({})
+    def load(self, folder: Path, verifier: Verifier | None = None) -> None:
+        if verifier:
+            verifier.verify()
         steps = load_checkpoint(self._state(), self._shapes, folder)
         for count in step_counts(self.optimizer):
             count.fill_(steps)

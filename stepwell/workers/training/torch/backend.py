@@ -13,7 +13,7 @@ from stepwell.workers.models.compute import configure
 from stepwell.workers.models.lora import adapters_off, trained_parameters
 from stepwell.workers.training.optimizer import MOMENTS
 from stepwell.workers.training.protocol import Forward, LossFunction, Tokens
-from stepwell.workers.training.snapshot import Snapshot, Staging, Verify
+from stepwell.workers.training.snapshot import Snapshot, Staging, Verifier
 from stepwell.workers.training.torch.checkpoint import load_checkpoint, take_snapshot
 from stepwell.workers.training.torch.export import export_adapters, export_model, unique_tensors
 from stepwell.workers.training.torch.fsdp import is_duplicate
@@ -82,9 +82,9 @@ class TorchTrainer:
     def snapshot(self, staging: Staging) -> Snapshot:
         return take_snapshot(self._network, self.optimizer, self._model_dir, staging, self._loan)
 
-    def load(self, folder: Path, verify: Verify = lambda known: None) -> None:
+    def load(self, folder: Path, verifier: Verifier | None = None) -> None:
         self._loan.recall()
-        load_checkpoint(self.model, self.optimizer, folder, verify)
+        load_checkpoint(self.model, self.optimizer, folder, verifier)
 
     def export(self, folder: Path, *, adapter: bool = False, dtype: torch.dtype = torch.float32) -> None:
         if adapter:

@@ -7,7 +7,7 @@ tensors. Those files' metadata has `parts`: for each name, the whole tensor's sh
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +19,13 @@ from stepwell.errors import RunFailed
 from stepwell.workers.models.lora import adapted_layers, trained_parameters
 from stepwell.workers.training.export_config import write_configs
 from stepwell.workers.training.optimizer import MOMENTS
-from stepwell.workers.training.snapshot import Destination, Snapshot, Staging, Verify
+from stepwell.workers.training.snapshot import Destination, Snapshot, Staging, Verifier
 from stepwell.workers.training.torch.export import unique_tensors
 from stepwell.workers.training.torch.fsdp import is_duplicate
 from stepwell.workers.training.torch.loan import Loan
 from stepwell.workers.training.torch.setup import Network
 from stepwell.workers.training.torch.shards import copy_into_shard, local, local_ranges
-from stepwell.workers.training.torch.tensor_file import read_and_hash, read_whole, write_safetensors
+from stepwell.workers.training.torch.tensor_file import read_safetensors, read_whole, write_safetensors
 
 
 class _File(NamedTuple):
@@ -65,12 +65,15 @@ def take_snapshot(
 
 
 @torch.no_grad()
-def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path, verify: Verify) -> None:
+def load_checkpoint(model: nn.Module, adamw: torch.optim.AdamW, folder: Path, verifier: Verifier | None) -> None:
     parameters, path = trained_parameters(model), folder / "optimizer.safetensors"
-    # A new trainer on one CPU rank takes what it reads as its moments, and so reads two thirds of the bytes only once.
-    adopts = not adamw.state and all(type(each) is nn.Parameter and each.is_cpu for each in parameters.values())
-    stored, digest = (adopts and read_and_hash(path)) or ({}, "")
-    verify({path.name: digest} if digest else {})
+    stored: dict[str, Tensor] = {}
+    if verifier:
+        # A new trainer on one CPU rank takes what it reads as its moments, and so reads most bytes only once.
+        if not adamw.state and all(type(each) is nn.Parameter and each.is_cpu for each in parameters.values()):
+            with suppress(OSError), verifier.open(path) as stream:  # several ranks write other files
+                stored = read_safetensors(stream, path.stat().st_size)
+        verifier.verify()
     adamw.state.clear()
     _read(dict(parameters), folder, "model")
     if _fits(stored, parameters):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from stepwell.workers.training.tensors import to_raw
+from stepwell.workers.training.torch.tensor_file import raw_bytes
 
 _PIECE_BYTES = 2**21
 
@@ -26,7 +26,7 @@ class Loan:
         """In copied pieces, so that `recall` never waits for the disk."""
         for start in range(0, alias.nbytes, _PIECE_BYTES):
             with self._lock:
-                piece: bytes = to_raw("", alias).data[start : start + _PIECE_BYTES].tobytes()
+                piece = raw_bytes(alias)[start : start + _PIECE_BYTES].tobytes()
             yield piece
 
     def recall(self) -> None:

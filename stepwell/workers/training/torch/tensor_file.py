@@ -2,18 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from stepwell.workers.training.tensors import to_raw
-
-_PIECE_BYTES = 2**22
 _MAX_HEADER_BYTES = 10**8
 """The library's own limit."""
 _DTYPES = {
@@ -35,6 +30,11 @@ _DTYPES = {
     torch.bool: "BOOL",
 }
 """In the order of a file. The widest come first, so that each tensor is aligned."""
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor. After `Tensor.numpy`, its storage could never be resized again."""
+    return np.from_dlpack(tensor.view(-1).view(torch.uint8)).data
 
 
 def read_whole(tensor: Tensor) -> Iterable[Any]:
@@ -68,27 +68,19 @@ def write_safetensors(
                 stream.write(piece)
 
 
-def read_and_hash(path: Path) -> tuple[dict[str, Tensor], str] | None:
-    """The tensors of a float32 file and its `file_digest`, in one pass. None if it is not such a file."""
-    tensors, digest = {}, xxhash.xxh3_128()
+def read_safetensors(stream: BinaryIO, size: int) -> dict[str, Tensor]:
+    """The tensors of a float32 file of `size` bytes, read straight into their memory. Empty for any other file."""
+    tensors, end = {}, 0
     try:
-        with path.open("rb") as file:
-            size, length = path.stat().st_size, file.read(8)
-            text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
-            digest.update(length + text)
-            start, header = file.tell(), json.loads(text)
-            header.pop("__metadata__", None)
-            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                end = file.tell() + 4 * math.prod(entry["shape"])
-                if (entry["dtype"], entry["data_offsets"]) != ("F32", [file.tell() - start, end - start]) or end > size:
-                    return None
-                tensors[name] = torch.empty(entry["shape"], dtype=torch.float32)
-                raw = to_raw(name, tensors[name]).data.data
-                for piece in (raw[at : at + _PIECE_BYTES] for at in range(0, len(raw), _PIECE_BYTES)):
-                    file.readinto(piece)
-                    digest.update(piece)
-                    if hasattr(os, "posix_fadvise"):  # so that the kernel's cache reuses a few pages
-                        os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
-            return (tensors, digest.hexdigest()) if file.tell() == size else None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError):  # a damaged header
-        return None
+        text = stream.read(min(int.from_bytes(stream.read(8), "little"), size, _MAX_HEADER_BYTES))
+        header = json.loads(text)
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            start, end = end, end + 4 * math.prod(entry["shape"])
+            if (entry["dtype"], entry["data_offsets"]) != ("F32", [start, end]) or 8 + len(text) + end > size:
+                return {}
+            tensors[name] = torch.empty(entry["shape"], dtype=torch.float32)
+            stream.readinto(raw_bytes(tensors[name]))  # type: ignore[attr-defined]
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):  # a damaged header
+        return {}
+    return tensors if 8 + len(text) + end == size else {}

@@ -33,10 +33,10 @@ class _Norm:
     """An RMS norm applied to `rows`, with what its backward pass needs."""
 
     def __init__(self, module: Any, rows: Tensor) -> None:
-        self._weight = module.weight
+        self._weight: Tensor = module.weight
         squares = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square_()
         self._scale = squares.div_(rows.shape[-1]).add_(module.variance_epsilon).rsqrt_()
-        self._unit = rows * self._scale
+        self._unit: Tensor = rows * self._scale
 
     def output(self) -> Tensor:
         return self._unit * self._weight
