@@ -41,7 +41,7 @@ def start_minimal_head(folder: Path, before_worker: list[str]) -> None:
             _edit_raylet(command, before_worker) if is_raylet else command, process_type, *args, **kwargs
         )
 
-    services.start_ray_process = start_edited  # type: ignore[assignment]
+    services.start_ray_process = start_edited
     # Our actors reserve no CPUs, and Ray would start an idle process for each one that it is told of.
     ray.init("local", num_cpus=0, include_dashboard=False, log_to_driver=False, _temp_dir=str(folder))
 
