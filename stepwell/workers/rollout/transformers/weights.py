@@ -92,7 +92,7 @@ class ModuleWeight:
 
     def borrow(self, parts: Sequence[Tensor]) -> None:
         """Copies, since nothing says that a module's own code never writes to its parameters."""
-        self.value.copy_(*parts)
+        self.value.copy_(parts[0])
 
     def use(self, value: Tensor) -> None:
         self._parameter.data = value
