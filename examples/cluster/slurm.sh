@@ -20,6 +20,7 @@ export RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 # Preemption, the time limit and scancel all send SIGTERM, so only the job's record tells them apart.
 terminated=
 trap 'terminated=yes; trap "" TERM' TERM
+trap wait EXIT # Slurm kills what the script leaves behind, and the driver has yet to record how it ended
 
 say() { echo "slurm.sh: $*" >&2; }
 finish() { say "$2"; rm -f "$failures_file"; exit "$1"; }
@@ -105,7 +106,7 @@ while true; do
   pids=() outcome=lost failures=0
   start_ray && train
   kill "${pids[@]}" 2>/dev/null
-  [[ $terminated ]] || wait # after SIGTERM, SIGKILL is too near
+  [[ $terminated ]] || wait # after SIGTERM, the requeue can't wait: SIGKILL is near
   read_run
   [[ $outcome == 0 && $run_state == completed ]] && finish 0 "The run is complete."
 

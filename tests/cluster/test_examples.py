@@ -126,6 +126,13 @@ def test_slurm_stops_when_asked_to_or_when_retries_cannot_help(job, attempts, st
     assert len(job.lines("trains")) == len(attempts) and job.lines("requeues") == []
 
 
+def test_slurm_lets_the_driver_record_its_end_before_the_script_exits(job):
+    record = 'trap "/bin/sleep 0.3; kill -0 $PPID && reach 3 stopped; exit 143" TERM'
+    job.plan(f"{record}; job COMPLETING; kill $PPID; while :; do /bin/sleep 0.01; done")
+    job.on_slurm()
+    assert job.lines("status") == ['{"state": "stopped", "step": 3}']
+
+
 def test_slurm_starts_a_new_ray_in_place_for_as_long_as_the_run_advances(job):
     faults = ["kill_ray head", "kill_ray worker", "kill -9 $$", "touch deaf; exit 2", "exit 1"]
     job.plan(*(f"reach {step}; {fault}" for step, fault in enumerate(faults)), DONE)
