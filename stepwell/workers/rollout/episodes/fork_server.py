@@ -49,7 +49,7 @@ class ForkServer:
                 with socket.socket(fileno=os.dup(self._control.fileno())) as carrier:
                     socket.send_fds(carrier, [b"."], descriptors)
                 return Child(self._answer(process, self._recipe.recovery.deadlines.startup), process.pid)
-            except (EOFError, ConnectionError, TimeoutError):
+            except (EOFError, ConnectionError):  # after a timeout, the caller has closed the descriptors
                 self.close()
         raise RewardRaised("no process could be started for the episodes. See logs/episode-worker.log")
 
