@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ from stepwell.workers.cluster.ray_cluster import RayCluster
 SAMPLES, TOKENS, GROUP, REPEATS = 4096, 2048, 8, 9
 COLUMNS = {"ids": "i4", "mask": "i4", "logprobs": "f4", "reference": "f4", "advantages": "f4"}
 BATCH_MB, WEIGHTS_MB, VALUE = SAMPLES * TOKENS * 20 / 1e6, 540, 4_000_000
+RAW_WAYS = [(calls, values_of) for calls in ("whole", "ranged") for values_of in (4, 16)]
+"""Mooncake's two sets of zero-copy calls, each with values of two sizes in MB."""
 
 
 def make_batch(samples):
@@ -44,9 +47,10 @@ def timed(work):
     return time.perf_counter() - began, result
 
 
-def median_of(round_trip, clear):
-    """After one round to warm up."""
-    return statistics.median([(round_trip(), clear())[0] for _ in range(REPEATS + 1)][1:])
+def medians_of(clear, *round_trips):
+    """They take turns, so that a change in the machine's speed meets them all. The first round is to warm up."""
+    rounds = [[(round_trip(), clear())[0] for round_trip in round_trips] for _ in range(REPEATS + 1)]
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
 class Mover:
@@ -54,7 +58,8 @@ class Mover:
 
     def __init__(self, store):
         collect_garbage_less_often()
-        self.client = DataPlaneClient(store.open("127.0.0.1", None))
+        self.store = store.open("127.0.0.1", None)
+        self.client = DataPlaneClient(self.store)
 
     def batch(self, samples):
         data, keys = make_batch(samples), [SampleKey(f"g{i // GROUP}", i % GROUP) for i in range(samples)]
@@ -75,6 +80,35 @@ class Mover:
             assert sum(1 for _ in pull_weights(self.client, "w", Version(1, ""))) == len(tensors)
 
         return timed(move)[0]
+
+    @cached_property
+    def registered(self):
+        buffers = [np.ones(WEIGHTS_MB * 10**6, np.uint8) for _ in range(2)]
+        assert [self.store._client.register_buffer(each.ctypes.data, len(each)) for each in buffers] == [0, 0]
+        return buffers
+
+    def raw(self, megabytes, calls, values_of):
+        """Mooncake alone, over the same connection: one zero-copy call each way, with no checksum."""
+        client, (source, target) = self.store._client, (each.ctypes.data for each in self.registered)
+        count = round(megabytes / values_of)
+        keys, sizes = [f"raw{i}" for i in range(count)], [int(megabytes * 1e6 / count)] * count
+        places = [i * sizes[0] for i in range(count)]
+
+        def whole():
+            assert not any(client.batch_put_from(keys, [source + at for at in places], sizes))
+            assert client.batch_get_into(keys, [target + at for at in places], sizes) == sizes
+
+        def ranged():
+            ranges, starts = [[size] for size in sizes], [[0]] * count
+            assert not any(client.batch_put_session_start(keys, sizes))
+            pointers = [[source + at] for at in places]
+            assert client.batch_put_from_multi_buffer_ranges(keys, pointers, ranges, starts) == sizes
+            assert not any(client.batch_put_session_end(keys))
+            assert client.get_into_ranges([target], [keys], [[[at] for at in places]], [starts], [ranges]) == [ranges]
+
+        seconds = timed({"whole": whole, "ranged": ranged}[calls])[0]
+        assert not any(client.batch_remove(keys, True))
+        return seconds
 
 
 @contextmanager
@@ -98,10 +132,20 @@ def ours(backend, fleet):
     def clear():
         fleet.stores.as_one.sweep("")
 
-    batch = median_of(lambda: ray.get(mover.batch.remote(SAMPLES))[0], clear)
-    report(f"stepwell, {backend}", batch, median_of(lambda: ray.get(mover.weights.remote()), clear))
+    def beside_raw(round_trip, megabytes):
+        ways = RAW_WAYS if backend == "mooncake" else []
+        raw = (lambda way=way: ray.get(mover.raw.remote(megabytes, *way)) for way in ways)
+        return medians_of(clear, round_trip, *raw)
+
+    batch, *raw_batch = beside_raw(lambda: ray.get(mover.batch.remote(SAMPLES))[0], BATCH_MB)
+    weights, *raw_weights = beside_raw(lambda: ray.get(mover.weights.remote()), WEIGHTS_MB)
+    report(f"stepwell, {backend}", batch, weights)
+    if raw_batch:
+        for (calls, values_of), *seconds in zip(RAW_WAYS, raw_batch, raw_weights, strict=True):
+            report(f"  raw, {calls}, {values_of} MB values", *seconds)
+        print(f"  of the best raw rate: batch {min(raw_batch) / batch:.0%}, weights {min(raw_weights) / weights:.0%}")
     before = psutil.Process().memory_info().rss
-    seconds = median_of(lambda: ray.get(mover.batch.remote(10 * SAMPLES))[0], clear)
+    (seconds,) = medians_of(clear, lambda: ray.get(mover.batch.remote(10 * SAMPLES))[0])
     meta, grown = ray.get(mover.batch.remote(10 * SAMPLES))[1], psutil.Process().memory_info().rss - before
     print(
         f"  ten times the samples: {seconds / batch:.1f} times as long; the driver grew by {grown / 1e6:.0f} MB", end=""
@@ -109,29 +153,6 @@ def ours(backend, fleet):
     print(f", for {len(pickle.dumps(meta)) / 1e6:.1f} MB of pickled metadata")
     clear()
     ray.kill(mover)
-
-
-def raw_mooncake(fleet):
-    """Batched zero-copy calls on buffers that are registered beforehand, with no checksum."""
-    store = fleet._store.open("127.0.0.1", None)
-    client, source, target = store._client, *(np.ones(WEIGHTS_MB * 10**6, np.uint8) for _ in range(2))
-    assert [client.register_buffer(each.ctypes.data, len(each)) for each in (source, target)] == [0, 0]
-
-    def measure(megabytes):
-        keys = [f"raw{i}" for i in range(round(megabytes * 1e6 / VALUE))]
-        sizes, pointers = (
-            [VALUE] * len(keys),
-            [[b.ctypes.data + i * VALUE for i in range(len(keys))] for b in (source, target)],
-        )
-
-        def move():
-            assert not any(client.batch_put_from(keys, pointers[0], sizes))
-            assert client.batch_get_into(keys, pointers[1], sizes) == sizes
-
-        return median_of(lambda: timed(move)[0], lambda: client.batch_remove(keys, True))
-
-    report("raw Mooncake, 4 MB values", measure(BATCH_MB), measure(WEIGHTS_MB))
-    store.close()
 
 
 def transfer_queue():
@@ -146,7 +167,7 @@ def transfer_queue():
             tq.kv_batch_put(keys, "bench", fields)
             assert len(tq.kv_batch_get(keys, "bench", list(columns))) == rows
 
-        return median_of(lambda: timed(move)[0], lambda: tq.kv_clear(keys, "bench"))
+        return medians_of(lambda: tq.kv_clear(keys, "bench"), lambda: timed(move)[0])[0]
 
     tq.init()  # with its default backend, SimpleStorage
     batch = {name: torch.from_numpy(data) for name, data in make_batch(SAMPLES).items()}
@@ -168,5 +189,4 @@ if __name__ == "__main__":
             ours("simple", fleet)
         with store_of("mooncake") as fleet:
             ours("mooncake", fleet)
-            raw_mooncake(fleet)
         transfer_queue()

@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stepwell.dataplane.codec import Encoded, check_size, decode
+from stepwell.dataplane.codec import Bytes, Encoded, check_size, decode
 from stepwell.dataplane.meta import Columns, KVBatchMeta, sample_of
 from stepwell.dataplane.stores.protocol import Store
 
@@ -17,10 +17,25 @@ class DataPlaneClient:
 
     def put(self, values: Mapping[str, Sequence[Any]], *, by_reference: bool = False) -> None:
         """Writes each list of rows under its key."""
+        self.put_parts([values], by_reference=by_reference)
+
+    def put_parts(self, parts: Iterable[Mapping[str, Sequence[Any]]], *, by_reference: bool = False) -> None:
+        """As `put` for each part, but one may still travel while the caller makes the next, which is not counted."""
         started = time.perf_counter()
-        encoded = {key: check_size(Encoded(rows), key) for key, rows in values.items()}
-        self._store.put(encoded, by_reference=by_reference)
-        self._count("put", started, [value.size for value in encoded.values()])
+        sizes: list[int] = []
+
+        def encode() -> Iterator[dict[str, Encoded]]:
+            nonlocal started
+            paused = time.perf_counter()
+            for values in parts:
+                started += time.perf_counter() - paused
+                encoded = {key: check_size(Encoded(rows), key) for key, rows in values.items()}
+                sizes.extend([value.size for value in encoded.values()])
+                yield encoded
+                paused = time.perf_counter()
+
+        self._store.put(encode(), by_reference=by_reference)
+        self._count("put", started, sizes)
 
     def get(self, keys: Sequence[str]) -> list[list[Any]]:
         started = time.perf_counter()
@@ -30,6 +45,18 @@ class DataPlaneClient:
             sizes.append(len(value))
         self._count("get", started, sizes)
         return [decoded[key] for key in keys]
+
+    def stream(self, keys: Sequence[str]) -> Iterator[list[Any]]:
+        """As `get`, for distinct keys, but holds only a few values at a time. The caller's time is not counted."""
+        values, arrived = self._store.get(keys), dict[str, Bytes]()
+        for key in keys:
+            started = time.perf_counter()
+            while key not in arrived:
+                arrived.update([next(values)])
+            value = arrived.pop(key)
+            rows = decode(value, key)
+            self._count("get", started, [len(value)])
+            yield rows
 
     def write_groups(self, groups: Mapping[str, Columns]) -> None:
         """Writes one value per group and column, under the group's prefix."""

@@ -27,6 +27,8 @@ MAX_VALUE_BYTES = 2**30
 _MAGIC = b"SWC\x01"
 _PREFIX = struct.Struct("<4sIQ")
 _ALIGNMENT = 16
+_CHUNK_BYTES = 2**18
+"""Bytes are hashed right after they are copied, this many at a time, while they are still in the core's cache."""
 _JSON = json.JSONEncoder(separators=(",", ":"))
 _PARSER = json.JSONDecoder()
 
@@ -56,13 +58,32 @@ class Encoded:
         self._set_header(_JSON.encode(header), sum(part.nbytes for part in self._parts))
 
     def write(self, into: Bytes) -> Bytes:
-        view, start = into.data, _PREFIX.size + len(self._header)
-        view[_PREFIX.size : start] = self._header
-        if len(self._parts):
-            np.concatenate(self._parts, out=np.frombuffer(view[start : self.size], self._parts[0].dtype))
-        checksum = xxhash.xxh3_64_intdigest(view[_PREFIX.size : self.size])
+        view = into.data
+        if body := self._joined():
+            view[_PREFIX.size : self.size], checksum = body, xxhash.xxh3_64_intdigest(body)
+        else:
+            checksum = self._write_in_chunks(into)
         _PREFIX.pack_into(view, 0, _MAGIC, len(self._header), checksum)
         return into
+
+    def _joined(self) -> bytes | None:
+        """All that follows the prefix, if that is small. One more copy in the cache costs less than a call per row."""
+        try:
+            return b"".join([self._header, *self._parts]) if self.size <= _CHUNK_BYTES else None
+        except TypeError:  # a row is not contiguous
+            return None
+
+    def _write_in_chunks(self, into: Bytes) -> int:
+        """Writes all that follows the prefix, and returns its checksum."""
+        view, checksum, end = into.data, xxhash.xxh3_64(), _PREFIX.size
+        for part in (np.frombuffer(self._header, np.uint8), *self._parts):
+            data = part.ravel().view(np.uint8)
+            for at in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[at : at + _CHUNK_BYTES]
+                start, end = end, end + len(chunk)
+                into[start:end] = chunk
+                checksum.update(view[start:end])
+        return checksum.intdigest()
 
     def _set_header(self, text: str, row_bytes: int) -> None:
         self._header = text.encode() + b" " * (-len(text) % _ALIGNMENT)

@@ -13,7 +13,7 @@ from stepwell.errors import DataLost
 
 BUCKET_BYTES = 16 * 2**20
 _BUCKETS_PER_CALL = 8
-"""Buckets go several at a time, because a call to a shard takes as long as moving one."""
+"""Buckets are written several at a time, because a call to a shard takes as long as moving one."""
 
 FingerprintKind = Literal["xxh3", "sum"]
 
@@ -49,9 +49,14 @@ def publish_weights(
     """Streams `tensors` into buckets, splitting large ones. The manifest is written last."""
     entries: list[tuple[str, str, tuple[int, ...], int]] = []
     buckets, count = enumerate(_fill_buckets(tensors, bucket_bytes, entries)), 0
-    while some := {f"{prefix}/{number}": pieces for number, pieces in islice(buckets, _BUCKETS_PER_CALL)}:
-        client.put(some, by_reference=True)
-        count += len(some)
+
+    def parts() -> Iterator[dict[str, list[NDArray[np.uint8]]]]:
+        nonlocal count
+        while some := {f"{prefix}/{number}": pieces for number, pieces in islice(buckets, _BUCKETS_PER_CALL)}:
+            count += len(some)
+            yield some
+
+    client.put_parts(parts(), by_reference=True)
     client.put({f"{prefix}/manifest": [{"version": asdict(version), "buckets": count, "tensors": entries}]})
 
 
@@ -78,9 +83,7 @@ def pull_weights(client: DataPlaneClient, prefix: str, version: Version) -> Iter
     ((manifest,),) = client.get([f"{prefix}/manifest"])
     if Version(**manifest["version"]) != version:
         raise DataLost(f"{prefix} holds {Version(**manifest['version'])}, not {version}")
-    keys = [f"{prefix}/{number}" for number in range(manifest["buckets"])]
-    calls = (client.get(keys[at : at + _BUCKETS_PER_CALL]) for at in range(0, len(keys), _BUCKETS_PER_CALL))
-    pieces = chain.from_iterable(chain.from_iterable(calls))
+    pieces = chain.from_iterable(client.stream([f"{prefix}/{number}" for number in range(manifest["buckets"])]))
     for name, dtype, shape, count in manifest["tensors"]:
         data = next(pieces) if count == 1 else np.concatenate([next(pieces) for _ in range(count)])
         yield RawTensor(name, dtype, tuple(shape), data)

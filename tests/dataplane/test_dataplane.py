@@ -2,15 +2,18 @@ import json
 import math
 import pickle
 import random
+import struct
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.codec import Encoded, decode, encode
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
-from stepwell.dataplane.stores.shard import AlreadyWritten
+from stepwell.dataplane.stores import shard
+from stepwell.dataplane.stores.shard import AlreadyWritten, LocalShards, StoreShard
 from stepwell.dataplane.stores.simple import SimpleStore
 from stepwell.dataplane.weights import RawTensor, Version, publish_weights, pull_weights
 from stepwell.errors import DataLost, RunFailed
@@ -92,6 +95,26 @@ def test_a_header_that_does_not_describe_its_bytes_is_refused_whatever_the_check
     value.size = 16 + len(value._header) + 8
     with pytest.raises(DataLost, match="the-key is damaged"):
         decode(value.write(np.empty(value.size, np.uint8)), "the-key")
+
+
+@pytest.mark.parametrize("length", [0, 5, 100_003])
+@pytest.mark.parametrize("stride", [1, 2, -1])
+def test_the_stored_bytes_are_the_documented_layout_for_short_long_and_strided_rows(length, stride):
+    rows = [np.arange(n, dtype="<i4")[::stride] for n in (length, 3, 2 * length)]
+    header = f'{{"vectors":["<i4",{[len(row) for row in rows]}]}}'.encode()
+    header += b" " * (-len(header) % 16)
+    body = header + b"".join(row.tobytes() for row in rows)
+    assert encode(rows) == b"SWC\x01" + struct.pack("<IQ", len(header), xxhash.xxh3_64_intdigest(body)) + body
+
+
+def test_a_stream_over_several_shards_fetches_each_value_only_when_it_is_needed(monkeypatch):
+    client = DataPlaneClient(SimpleStore(LocalShards(StoreShard(2**30) for _ in range(3))))
+    for number in range(12):
+        client.put({str(number): [np.full(2**16, number)]}, by_reference=True)
+    fetched = []
+    monkeypatch.setattr(shard._LocalRef, "read", lambda ref: fetched.append(ref) or ref.content)
+    seen = [(row[0], len(fetched)) for (row,) in client.stream([str(number) for number in range(12)])]
+    assert seen == [(number, number + 1) for number in range(12)]
 
 
 def test_an_oversized_value_is_refused_before_it_is_copied(client):

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.codec import Encoded
 from stepwell.dataplane.meta import KVBatchMeta, SampleKey
 from stepwell.dataplane.stores.shard import AlreadyWritten, StoreFull
+from stepwell.dataplane.weights import RawTensor, Version, publish_weights, pull_weights
 from stepwell.errors import DataLost
 from stepwell.workers.actors.base import WorkerSetup
 from stepwell.workers.cluster.fleet import Fleet
@@ -110,6 +112,32 @@ def test_4096_samples_are_spread_over_the_shards_and_read_selectively(client, de
     assert all(5000 < shard.keys < 7000 for shard in deployed.sweep())
 
 
+def test_weights_of_more_blocks_than_travel_at_once_arrive_whole_and_in_order(client):
+    data = noise(100 * MIB)
+    tensors = [RawTensor(str(at), "uint8", (5 * MIB,), data[at : at + 5 * MIB]) for at in range(0, len(data), 5 * MIB)]
+    publish_weights(client, "w", Version(1, "a"), tensors, bucket_bytes=10 * MIB)
+    for pulled, sent in zip(pull_weights(client, "w", Version(1, "a")), tensors, strict=True):
+        assert pulled.name == sent.name and np.array_equal(pulled.data, sent.data)
+    traffic = client.take_traffic()
+    assert (traffic["get/keys"], traffic["get/bytes"]) == (11, traffic["put/bytes"])
+
+
+@pytest.mark.parametrize("deployed", ["mooncake"], indirect=True)
+def test_transfers_that_fail_in_the_background_are_raised_and_take_no_room(client, deployed, monkeypatch):
+    values, real = {f"k{i}": [noise(9 * MIB, i)] for i in range(5)}, deployed.store._client
+    broken = mock.Mock(wraps=real)
+    broken.batch_put_from_multi_buffer_ranges.return_value = [-800]
+    broken.get_into_ranges.return_value = [[[-800]]]
+    client.put(values)
+    monkeypatch.setattr(deployed.store, "_client", broken)
+    with pytest.raises(DataLost, match="could not read"):
+        client.get(list(values))
+    with pytest.raises(DataLost, match="could not write"):
+        client.put({f"{key}.2": rows for key, rows in values.items()})
+    names = [name for call in broken.batch_put_session_start.call_args_list for name in call.args[0]]
+    assert set(real.batch_remove(names, True)) == {-704}  # not found, where an unfinished one gives -703
+
+
 def test_a_second_write_is_refused_and_the_first_stands(client):
     client.put({"key": ["first"]})
     with pytest.raises(AlreadyWritten, match="key"):
@@ -122,7 +150,7 @@ def test_a_missing_or_damaged_value_is_lost(client, deployed):
         def write(self, into):
             super().write(into)[self.size - 1] ^= 1
 
-    deployed.store.put({"damaged": Damaged([noise(99)])})
+    deployed.store.put([{"damaged": Damaged([noise(99)])}])
     for key in ("damaged", "missing"):
         with pytest.raises(DataLost, match=key):
             client.get([key])

@@ -44,7 +44,7 @@ def test_mooncake_gives_the_same_weights_also_when_its_master_dies(project, simp
     runtime = train(project.recipe(*SETTINGS, "data_plane.backend=mooncake"), project.run_dir, fault)
     assert fault.fired and final_state(project.run_dir) == final_state(simple.run_dir)
     assert ["lost Mooncake's master" in each["cause"] for each in project.status()["recoveries"]] == [True]
-    assert "without authentication" in runtime.warnings[0] and not runtime.stored
+    assert not runtime.stored
 
 
 def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):

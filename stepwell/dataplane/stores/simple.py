@@ -4,12 +4,12 @@ A large buffer is copied once, into shared memory. The shard keeps it mapped, an
 """
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from stepwell.dataplane.codec import Bytes, Encoded
-from stepwell.dataplane.stores.packing import by_shard, fill, plan_buffers
+from stepwell.dataplane.stores.packing import by_shard, fill, locate, plan_buffers
 from stepwell.dataplane.stores.protocol import Store
 from stepwell.dataplane.stores.shard import Buffer, LocalShards, StoreShard, StoreShards
 from stepwell.errors import DataLost
@@ -31,18 +31,18 @@ class SimpleStore:
     def open(self, address: str, previous: Store | None) -> Store:
         return self
 
-    def put(self, values: Mapping[str, Encoded], *, by_reference: bool = False) -> None:
-        per_shard = by_shard(values, len(self.shards)).items()
-        buffers = {n: [self._pack(buffer, values) for buffer in plan_buffers(keys, values)] for n, keys in per_shard}
-        self.shards.call("put" if by_reference else "keep", buffers)
+    def put(self, parts: Iterable[Mapping[str, Encoded]], *, by_reference: bool = False) -> None:
+        for values in parts:
+            per_shard = by_shard(values, len(self.shards)).items()
+            buffers = {n: [self._pack(each, values) for each in plan_buffers(keys, values)] for n, keys in per_shard}
+            self.shards.call("put" if by_reference else "keep", buffers)
 
     def get(self, keys: Sequence[str]) -> Iterator[tuple[str, Bytes]]:
-        for number, buffers in self.shards.call("get", by_shard(keys, len(self.shards))).items():
+        for number, buffer in locate(self.shards, keys):
             try:
-                found = _unpack(buffers)
+                found = _unpack([buffer])
             except DataLost:  # the writer is gone, and the shard may have kept the bytes
-                wanted = [key for buffer in buffers for key in buffer.offsets]
-                found = _unpack(self.shards.call("copy", {number: wanted})[number])
+                found = _unpack(self.shards.call("copy", {number: list(buffer.offsets)})[number])
             yield from found.items()
 
     def _pack(self, buffer: Buffer, values: Mapping[str, Encoded]) -> Buffer:

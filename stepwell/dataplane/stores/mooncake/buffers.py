@@ -8,8 +8,8 @@ import numpy as np
 from stepwell.dataplane.codec import Bytes
 from stepwell.dataplane.stores.mooncake.library import check
 
-BLOCK_BYTES = 33 * 2**20
-"""Room for two buffers, or two buckets of weights with their headers."""
+BLOCK_BYTES = 17 * 2**20
+"""Room for one buffer, or one bucket of weights with its header."""
 
 
 class BufferPool:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from stepwell.configs.operations import MooncakeConfig
+from stepwell.dataplane.stores.mooncake.loopback import is_loopback, listening_on_loopback
 from stepwell.dataplane.stores.shard import StoreFull
 from stepwell.errors import BadInput, DataLost, RunFailed
 
@@ -45,6 +46,8 @@ def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: 
     """A client that mounts `segment_bytes` of this process's memory as a segment of the store."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if is_loopback(address):  # connections side by side are for real networks, and a tenth slower here
+        os.environ.setdefault("MC_TCP_LANES_PER_PEER", "1")
     if settings.protocol == "rdma" and not any(Path("/sys/class/infiniband").glob("*")):
         raise BadInput(f"data_plane.mooncake.protocol: {socket.gethostname()} has no RDMA device. Use tcp.")
     if not is_listening(master, _MASTER_TIMEOUT_S if settings.master else 0):  # Mooncake itself would wait for 90 s
@@ -53,7 +56,9 @@ def connect(settings: MooncakeConfig, master: str, address: str, segment_bytes: 
         raise DataLost("Mooncake's master is gone")
     client = import_mooncake().MooncakeDistributedStore()
     devices = ",".join(settings.rdma_devices)
-    check([client.setup(address, "P2PHANDSHAKE", segment_bytes, 2**20, settings.protocol, devices, master)], "connect")
+    with listening_on_loopback(address):
+        code = client.setup(address, "P2PHANDSHAKE", segment_bytes, 2**20, settings.protocol, devices, master)
+    check([code], "connect")
     return client
 
 
