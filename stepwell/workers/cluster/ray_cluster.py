@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -22,12 +22,12 @@ from stepwell.workers.cluster.fork_server import socket_folder
 from stepwell.workers.cluster.hardware import Hardware
 from stepwell.workers.cluster.ray_gcs import (
     STARTS,
+    answers,
     check_port_open,
     connecting,
     connection,
     despite_lost_clusters,
     disconnected,
-    refuses_connections,
 )
 
 _START_S = 60
@@ -72,26 +72,34 @@ class RayCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._head_process:
-            self._connection.close()
+        with self._connection:
+            self._head_process.close()  # first, because Ray's shutdown would wait for a frozen GCS or raylet
 
     def connect(self) -> None:
+        """A private cluster that is lost on the way is started anew."""
+        if self._already_connected or self._has_connected:
+            return
+        for _ in range(STARTS - 1 if self._head else 0):
+            with suppress(RunFailed, BadInput):
+                self._join(self._address_of_head())
+                return
+            self._head_process.close()
+            self._start_head()
+            self._connection.close()
+        self._join(self._address_of_head() if self._head else str(self._address))
+
+    def _join(self, address: str) -> None:
         import ray
 
         from stepwell.workers.cluster.ray_private import init_options
 
-        if self._already_connected or self._has_connected:
-            return
-        address = str(self._address)
-        if self._head:
-            address = self._address_of_head()
         self._connection.callback(disconnected)
         self._connection.callback(ray.shutdown)
         try:
             if address.startswith("ray://"):
                 raise ValueError("Ray Client is not supported; run on a node of the cluster, with its HOST:PORT")
             check_port_open(address)
-            with _keeping_sigterm_handler(), connecting(redact(address), self._reconnect, is_private=self.is_private):
+            with _keeping_sigterm_handler(), connecting(self._reconnect, is_private=self.is_private):
                 options = init_options(is_private=self.is_private)
                 ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
         except RuntimeError as error:
@@ -124,20 +132,15 @@ class RayCluster:
         head = Service("Ray", command, os.environ, folder / "head.log", grace_s=0, scratch=folder)
         self._head = self._head_process.enter_context(head), folder / "address"
 
-    def _address_of_head(self, starts_left: int = STARTS - 1) -> str:
+    def _address_of_head(self) -> str:
         assert self._head
         head, file = self._head
-        try:
-            head.wait_until(file.exists, _START_S)
-            if refuses_connections(address := file.read_text()):
-                raise RunFailed("the run's own Ray cluster died as it started.")
-        except RunFailed:
-            if not starts_left:
-                raise
-            self._head_process.close()
-            self._start_head()
-            return self._address_of_head(starts_left - 1)
-        return address
+        head.wait_until(file.exists, _START_S)
+        gcs, raylet = file.read_text().split()
+        # `ray.init` waits for a lost GCS for minutes, and ends this process if the raylet is frozen.
+        if not (answers(gcs) and answers(raylet)):
+            raise RunFailed("the run's own Ray cluster died as it started.")
+        return gcs
 
     def _reconnect(self, patience_s: float) -> None:
         """A private cluster is started anew, once all its processes have ended. The user's is waited for."""

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
@@ -42,6 +42,11 @@ class Connection:
         self.lost = self.lost or cause
         return ClusterLost(self.lost)
 
+    def give_up_if_down(self) -> None:
+        """For a run that is ending, and has no reason to wait for the GCS to come back."""
+        if not self.lost and refuses_connections(self.address):
+            self.lose(f"Ray's GCS at {self.address} is down")
+
     def replace(self, patience_s: float) -> None:
         if not self.reconnect:
             raise RunFailed(f"{self.lost}. Start the cluster, and call ray.init again.")
@@ -57,14 +62,16 @@ def connection() -> Connection:
 
 
 @contextmanager
-def connecting(address: str, reconnect: Callable[[float], None], *, is_private: bool) -> Iterator[None]:
+def connecting(reconnect: Callable[[float], None], *, is_private: bool) -> Iterator[None]:
     """Wraps `ray.init`: lifts Ray's reconnect timeout, and makes its value the timeout of `ask_gcs`."""
+    import ray
+
     global _connection
     timeout_s = int(os.environ.get(_RECONNECT_TIMEOUT) or Connection.timeout_s)
     # Ray ends a process whose raylet is dead. Without this pid, it takes any child of process 1 for such a one.
     with temporary_environment({_RECONNECT_TIMEOUT: str(_NEVER_S), "RAY_RAYLET_PID": str(os.getpid())}):
         yield
-    _connection = Connection(address, is_private, timeout_s, reconnect)
+    _connection = Connection(ray.get_runtime_context().gcs_address, is_private, timeout_s, reconnect)
 
 
 def disconnected() -> None:
@@ -116,6 +123,14 @@ def check_port_open(address: str) -> None:
     host, _, port = address.rpartition(":")
     if port.isdecimal():
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+def answers(address: str) -> bool:
+    """Whether a gRPC server runs at HOST:PORT. It speaks first, whereas the kernel accepts for a frozen one too."""
+    host, _, port = address.rpartition(":")
+    with suppress(OSError), socket.create_connection((host, int(port)), timeout=10) as server:
+        return bool(server.recv(1))
+    return False
 
 
 def refuses_connections(address: str) -> bool:

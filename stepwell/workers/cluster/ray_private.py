@@ -83,6 +83,7 @@ def init_options(*, is_private: bool) -> dict[str, Any]:
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     if is_private:
         ray_constants.ENABLE_RAY_CLUSTER = False
+        ray_constants.NUM_REDIS_GET_RETRIES = 1  # each takes 40 s, and a private GCS does not come back
     return {"_node_ip_address": "127.0.0.1"} if is_private else {}
 
 

@@ -85,6 +85,8 @@ class RayActor:
         return beat
 
     def kill(self, *, by_force: bool) -> None:
+        if not by_force:
+            self._connection.give_up_if_down()
         if self._connection.lost:  # a lost cluster's actors end with it
             return
         with suppress(ClusterLost):

@@ -85,3 +85,32 @@ def test_a_cluster_of_another_version_is_refused_with_both_versions():
 def test_a_gcs_that_stops_answering_is_an_error_that_the_program_can_catch():
     done = subprocess.run([sys.executable, "-c", FROZEN], capture_output=True, text=True, timeout=200)
     assert "has not answered for 1 s\nThe program goes on." in done.stdout and done.returncode == 0, done
+
+
+FROZEN_AT_BOTH_ENDS = """
+import sys, psutil, ray
+from stepwell.configs.operations import ClusterConfig
+from stepwell.workers.cluster.ray_cluster import RayCluster
+
+def freeze():
+    (process,) = [each for each in psutil.Process().children(recursive=True) if each.name() == sys.argv[1]]
+    process.suspend()
+    return process
+
+with RayCluster(ClusterConfig()) as cluster:
+    head, address = cluster._head
+    head.wait_until(address.exists)
+    first = freeze()
+    cluster.connect()
+    print(len(ray.nodes()), freeze() != first)
+print(psutil.Process().children(recursive=True))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("victim", ["gcs_server", "raylet"])
+def test_a_cluster_that_is_frozen_before_it_is_joined_or_left_holds_nothing_up(victim):
+    command = [sys.executable, "-c", FROZEN_AT_BOTH_ENDS, victim]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stdout.splitlines()[-2:] == ["1 True", "[]"] and done.returncode == 0, done

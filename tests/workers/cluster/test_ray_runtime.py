@@ -43,6 +43,17 @@ def test_calls_run_on_the_main_thread_where_user_code_can_set_a_signal_handler(a
     result_of(actor, "run", "signal:signal", signal.SIGALRM, signal.SIG_DFL)
 
 
+@pytest.mark.extended
+def test_a_killed_fork_server_takes_no_worker_along_and_is_started_again(runtime, actor):
+    server = psutil.Process(result_of(actor, "ping")).parent()
+    head = server.parent()
+    server.kill()
+    (again,) = wait_until(lambda: [p for p in head.children() if p != server and "fork_server" in str(p.cmdline())])
+    wait_until(lambda: again.net_connections("unix"))
+    assert psutil.Process(result_of(runtime.spawn("trainer", 0), "ping")).parent() == again
+    assert result_of(actor, "ping")
+
+
 def test_calls_run_one_at_a_time_and_in_order(actor):
     calls = [actor.submit("run", *call) for call in (["time:monotonic"], ["time:sleep", 0.5], ["time:monotonic"])]
     before, _, after = (actor.outcome(call).result for call in calls)
