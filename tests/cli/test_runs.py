@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 import sqlite3
@@ -11,6 +12,8 @@ import psutil
 import pytest
 from prefect.client.schemas.filters import TaskRunFilter
 
+from benchmarks.soak import checks
+from benchmarks.soak.trial import Trial
 from tests.inprocess import train
 from tests.project import Project, descendants, final_state, mlflow_steps, still_running, wait_until
 
@@ -134,21 +137,34 @@ def assert_as_unbroken(project, unbroken):
     assert project.status()["exact"]
 
 
-def test_each_worker_is_killed_and_one_is_frozen(paced, unbroken):
-    driver, seen = paced.start(*TRAIN, "recovery.deadlines.heartbeat=15"), []
-    blows = [(role, signal.SIGKILL) for role in ("generator", "scorer", "store", "reference", "trainer")]
-    for count, (role, number) in enumerate([*blows, ("store", signal.SIGSTOP)], 1):
-        paced.wait_for_step(paced.journal.commits.last_number() + 1, driver)
-        seen += descendants(driver)
-        os.kill(paced.pid_of(role), number)
-        wait_until(lambda count=count: len(paced.status()["recoveries"]) == count or driver.poll() is not None)
-    output = driver.communicate()[0]
-    assert driver.returncode == 0, output
+class SoakSlice:
+    """Fixed victims and kinds, so that each is sure to be hit. When in its step each fault lands is left to chance."""
+
+    def __init__(self):
+        self.left = [(role, "kill") for role in ("generator", "scorer", "store", "reference", "trainer", "trainer")]
+        self.left += [("driver", "freeze"), ("raylet", "freeze"), ("store", "hang"), ("fork-server", "kill")]
+
+    def aims(self, moment):
+        """The trainer's second death is aimed at the replay that its first has caused."""
+        return [random.Random(len(self.left))] if moment in ("step", "replay") else []
+
+    def choose(self, rng, moment, step, present):
+        return self.left.pop(0) if self.left and self.left[0][0] in present else None
+
+
+def test_a_slice_of_the_soak(paced, unbroken):
+    plan, words = SoakSlice(), ["recipe.yaml", *SETTINGS, "recovery.deadlines.heartbeat=5", "recovery.max_attempts=20"]
+    planned = list(plan.left)
+    trial = Trial(paced.folder, words, paced.env | {"STEPWELL_HOME": str(paced.folder / "home")}, plan, stall_s=240)
+    assert trial.run() == [], trial.output.read_text()
+    assert [(fault["victim"], fault["kind"]) for fault in trial.faults] == planned
+    assert checks.against_twin(paced.journal, checks.outcome(unbroken.journal)) == []
+    assert checks.against_its_past(trial.watcher.first_seen, trial.output.read_text()) == []
+    assert checks.in_mlflow(paced.journal) == []
     assert_as_unbroken(paced, unbroken)
     recoveries = paced.status()["recoveries"]
-    assert [recovery["role"] for recovery in recoveries] == [role for role, _ in blows] + ["store"]
-    assert "no heartbeat" in recoveries[-1]["cause"]
-    assert still_running(seen) == []
+    assert {each["role"] for each in recoveries} >= {"generator", "scorer", "store", "reference", "trainer"}
+    assert any("no heartbeat" in each["cause"] for each in recoveries if each["role"] == "store")
 
 
 @pytest.mark.parametrize(
