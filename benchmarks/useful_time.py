@@ -115,11 +115,11 @@ def main() -> None:
         fingerprints, status = [hit.commits[step].fingerprint for step in range(1, last + 1)], views.status(hit)
         seconds, replaced = step_seconds(hit, last), [recovery["role"] for recovery in status["recoveries"]]
         print(f"{last} steps and {len(kills)} kills in {wall_s:.1f} s, {wall_s - sum(seconds.values()):.1f} to start")
+        report("By its own undisturbed steps", estimate_unbroken(hit, last, kills), seconds, wall_s, kills)
         if replaced != [role for role, _ in kills] or not status["exact"]:
             sys.exit(f"killed {kills}, but replaced {replaced}; exact: {status['exact']}")
         if len(set(fingerprints)) < last:
             sys.exit("some steps did not move the weights")
-        report("By its own undisturbed steps", estimate_unbroken(hit, last, kills), seconds, wall_s, kills)
         if args.no_twin:
             return
         with training(twin, args.overrides) as driver:

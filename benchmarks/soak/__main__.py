@@ -26,7 +26,8 @@ from benchmarks.soak.scenarios import Scenario
 from benchmarks.soak.trial import Trial
 from stepwell.records import files
 
-_STALL_S = 90
+_STALL_S = 180
+"""A frozen Prefect can hold a command up for a minute and a half."""
 _USERS_SERVICES = ("PREFECT_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_", "RAY_ADDRESS", "STEPWELL_AUTH")
 
 

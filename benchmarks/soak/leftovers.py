@@ -38,7 +38,7 @@ class Leftovers:
         deadline = time.monotonic() + grace_s
         while (processes := self._processes()) and time.monotonic() < deadline:
             time.sleep(0.1)
-        files = [*home.glob("scratch/*"), *run_dir.rglob(f"{PARTIAL}*")]
+        files = [*home.glob("scratch/*"), *home.glob(f"artifacts/**/{PARTIAL}*"), *run_dir.rglob(f"{PARTIAL}*")]
         for top in self.scratch.iterdir():
             files += top.iterdir() if top.name.startswith(_KEPT) else [top]
         return [
