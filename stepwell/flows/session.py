@@ -12,6 +12,7 @@ from stepwell.configs.automatic import OFFLOAD, with_defaults
 from stepwell.configs.recipe import Recipe
 from stepwell.configs.secrets import redact
 from stepwell.dataplane.capacity import check_capacity, node_capacity
+from stepwell.dataplane.stores.mooncake.loopback import open_ports_warning
 from stepwell.errors import Recoverable, RunFailed
 from stepwell.flows.claim import Claim
 from stepwell.flows.defaults import choose_defaults
@@ -34,11 +35,6 @@ from stepwell.workers.cluster.roles import RoleName, role_sizes, training_roles
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo, "sft": Offline, "dpo": Offline}
 """By their sections of the recipe."""
-
-_OPEN_PORTS = (
-    "Mooncake's clients listen on all network interfaces, without authentication. Whoever reaches their ports can "
-    "read and change rollouts and weights, so use it only on a network that you trust."
-)
 
 
 class TimeLimitReached(Exception):
@@ -78,12 +74,12 @@ def open_run(claim: Claim, callbacks: CallbackList, started: RayCluster | None =
         views.enter_context(_logging_to(journal.logs / "driver.log"))
         for warning in found.get("data_warnings", ()):
             callbacks.warn(warning)
-        if recipe.data_plane.backend == "mooncake":
-            callbacks.warn(_OPEN_PORTS)
         if choice.summary:
             callbacks.note(f"GPUs: {choice.summary}")
         algorithm = ALGORITHMS[recipe.algorithm.section]()
         fleet = stack.enter_context(start_fleet(cluster, recipe, inputs, journal.folder, roles))
+        if exposed := open_ports_warning(recipe.data_plane, fleet.sizes["store"]):
+            callbacks.warn(exposed)
         callbacks.members.append(views.enter_context(MlflowView(journal, callbacks)))
         yield Run(Plan(recipe, inputs, journal, claim.num_steps), algorithm, fleet, callbacks)
 

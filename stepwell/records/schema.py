@@ -137,6 +137,8 @@ class Commit(Record, frozen=True):
     cursor: int
     fingerprint: str
     fingerprint_kind: FingerprintKind = "xxh3"
+    fast_paths: bool = False
+    """Whether the torch trainer could take the faster paths that round differently from release 0.1.0."""
     settings: UpdateSettings
     metrics: Metrics
 

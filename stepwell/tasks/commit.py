@@ -34,6 +34,7 @@ def commit(run: Run, step: int, batch: KVBatchMeta, receipt: Receipt) -> None:
         cursor=seal.cursor,
         fingerprint=receipt.version.fingerprint,
         fingerprint_kind=receipt.fingerprint_kind,
+        fast_paths=run.fleet.setup.fast_paths,
         settings=run.plan.update_settings(step),
         metrics=metrics,
     )

@@ -44,7 +44,7 @@ def test_mooncake_gives_the_same_weights_also_when_its_master_dies(project, simp
     runtime = train(project.recipe(*SETTINGS, "data_plane.backend=mooncake"), project.run_dir, fault)
     assert fault.fired and final_state(project.run_dir) == final_state(simple.run_dir)
     assert ["lost Mooncake's master" in each["cause"] for each in project.status()["recoveries"]] == [True]
-    assert not runtime.stored
+    assert not runtime.stored and not [text for text in runtime.warnings if "authentication" in text]
 
 
 def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):
@@ -56,6 +56,7 @@ def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):
         recipe = project.recipe(*SETTINGS, "data_plane.backend=mooncake", f"data_plane.mooncake.master={master}")
         runtime = train(recipe, project.run_dir)
         assert runtime.count("store.start_master") == 0 and library.is_listening(master)
+    assert any("open to the network with your own master" in text for text in runtime.warnings)
     assert final_state(project.run_dir) == final_state(simple.run_dir)
 
 

@@ -97,7 +97,7 @@ def test_the_killed_run_resumes_in_its_mlflow_run(user):
     commits = list(KILLED.commits)
     assert "Replaying step 3" in user.cli("resume", "killed")
     assert_ended_as_the_release_did(KILLED)
-    assert list(KILLED.commits)[:3] == commits
+    assert list(KILLED.commits)[:3] == commits and not KILLED.commits[4].fast_paths
     assert (mlflow_of(KILLED)[1], mlflow_steps(KILLED)) == (run_id, [1, 2, 3, 4])
     assert client.get_run(run_id).info.status == "FINISHED"
     assert {run.info.run_id for run in client.search_runs([client.get_run(run_id).info.experiment_id])} == runs

@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import psutil
 from stepwell.configs.recipe import Recipe
 from stepwell.dataplane.client import DataPlaneClient
 from stepwell.dataplane.stores.protocol import Store
+from stepwell.records.journal import Journal
 from stepwell.records.schema import Inputs
 from stepwell.workers.actors.messages import Resident
 from stepwell.workers.actors.user_code import gather_code
@@ -32,6 +34,12 @@ class WorkerSetup:
     rank: int = 0
     neighbours: int = 1
     """Workers on its node that work at the same time, itself included. They share the cores."""
+
+    @cached_property
+    def fast_paths(self) -> bool:
+        """A run keeps the rounding that it began with, since replay must give its commits' weights."""
+        last = Journal(self.run_folder).commits.last_intact()
+        return last.fast_paths if last else True
 
     @property
     def offloads(self) -> bool:

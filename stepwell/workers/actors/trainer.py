@@ -66,7 +66,7 @@ class _ModelWorker(GpuWorker):
         self.recipe, self._process_group = setup.recipe, DistributedRanks()
         self.rank, self.world_size = self._process_group.rank, self._process_group.size
         folder, seed = model_folder(setup.inputs.model), derive_seed(self.recipe.algorithm.seed, "adapters")
-        self.backend = trainer_class(self.recipe.policy)(
+        self.backend = trainer_class(self.recipe.policy, fast_paths=setup.fast_paths)(
             folder, self.recipe.policy, threads=self.threads, trainable=trainable, seed=seed
         )
 

@@ -120,6 +120,18 @@ def test_a_checkpoint_that_lacks_a_killed_rank_s_part_never_appears(on_ranks, tm
     assert hit.verify(3).files == unbroken.verify(3).files
 
 
+def test_a_write_that_is_still_under_way_when_the_trainer_is_parked_saves_the_same_bytes(tiny_model, tmp_path):
+    save_in_the_foreground(start(tiny_model, tmp_path / "plain", {}, 0))
+    worker, is_parked, hashed_file = start(tiny_model, tmp_path / "parked", {}, 0), threading.Event(), files.hashed_file
+    train(worker, 1)
+    with mock.patch.object(files, "hashed_file", lambda file: is_parked.wait(60) and hashed_file(file)):
+        worker.save_checkpoint(1)
+        worker.keep_on_gpu("nothing")
+        is_parked.set()
+        worker.poll_checkpoint(wait=True)
+    assert Checkpoints(tmp_path / "parked").verify(1).files == Checkpoints(tmp_path / "plain").verify(1).files
+
+
 def test_a_new_trainer_reads_its_moments_once_and_still_finds_damage_in_them(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 1000)
     versions = save_in_the_foreground(start(tiny_model, tmp_path, {}, 0))

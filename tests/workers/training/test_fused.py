@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
-from stepwell.configs.policy import SamplingConfig
+from stepwell.configs.policy import PolicyConfig, SamplingConfig
 from stepwell.workers.models import linear
 from stepwell.workers.models.row_layout import merge_prefixes
+from stepwell.workers.training.backends import trainer_class
 from stepwell.workers.training.sample import Sample
 from stepwell.workers.training.torch import train
 from stepwell.workers.training.torch.fused import attention, head
@@ -99,7 +100,7 @@ def test_a_micro_batch_with_no_trained_token_gives_gradients_of_zero(tmp_path):
 
 def test_a_shared_prefix_goes_through_the_model_once(tmp_path):
     trainer, lengths = make_trainer(save_tiny_model(tmp_path)), []
-    trainer.model.model.norm.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    trainer.model.model.rotary_emb.register_forward_hook(lambda _, inputs, output: lengths.append(output[0].shape[1]))
     trainer.logprobs(SHARED, FORWARD)
     inputs = [(*each.prompt_ids, *each.reply_ids[:-1]) for each in SHARED]
     assert lengths == [len({ids[: end + 1] for ids in inputs for end in range(len(ids))})]
@@ -129,9 +130,25 @@ def test_a_frozen_model_rounds_as_the_trained_one_does_in_its_update(tmp_path):
     assert_identical(frozen, [seen[i] for i in range(len(SAMPLES))])
 
 
-@pytest.mark.parametrize("change", ["freeze", "gradient hook", "forward hook"])
-def test_a_user_s_change_to_the_model_is_heeded(tmp_path, change):
-    trainer = make_trainer(save_tiny_model(tmp_path))
+def trainer_of_a_user(folder):
+    policy = PolicyConfig(model_name="tiny", precision="float32", worker_extension_cls="lab.Worker")
+    return trainer_class(policy)(folder, policy, threads=1)
+
+
+def test_a_user_s_optimizer_hook_sees_clipped_gradients(tmp_path):
+    trainer, norms = trainer_of_a_user(save_tiny_model(tmp_path)), []
+    trainer.optimizer.register_step_pre_hook(
+        lambda *_: norms.append(
+            torch.nn.utils.get_total_norm([each.grad for each in trainer.model.parameters()]).item()
+        )
+    )
+    assert trainer.train(SHARED, FORWARD, lambda _, x: x.full.sum(), ADAMW, 0.5) > 1
+    assert norms == [pytest.approx(0.5)]
+
+
+@pytest.mark.parametrize("change", ["freeze", "gradient hook", "forward hook", "patched class"])
+def test_a_user_s_change_to_the_model_is_heeded(tmp_path, monkeypatch, change):
+    trainer = trainer_of_a_user(save_tiny_model(tmp_path))
     mlp, before = trainer.model.model.layers[0].mlp, snapshot(trainer)
     match change:
         case "freeze":
@@ -140,6 +157,8 @@ def test_a_user_s_change_to_the_model_is_heeded(tmp_path, change):
             mlp.up_proj.weight.register_hook(torch.zeros_like)
         case "forward hook":
             mlp.register_forward_hook(lambda _, inputs, output: 0 * output)
+        case "patched class":
+            monkeypatch.setattr(type(mlp), "forward", lambda _, hidden: hidden)
     trainer.train(SHARED, FORWARD, lambda _, x: x.full.sum(), ADAMW.model_copy(update={"weight_decay": 0}), 1.0)
     assert torch.equal(mlp.up_proj.weight, before["model.layers.0.mlp.up_proj.weight"])
     assert not torch.equal(trainer.model.model.norm.weight, before["model.norm.weight"])

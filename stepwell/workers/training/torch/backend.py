@@ -33,12 +33,19 @@ class TorchTrainer:
     """
 
     def __init__(
-        self, model_dir: Path, policy: PolicyConfig, *, threads: int, trainable: bool = True, seed: int = 0
+        self,
+        model_dir: Path,
+        policy: PolicyConfig,
+        *,
+        threads: int,
+        trainable: bool = True,
+        seed: int = 0,
+        fast_paths: bool = True,
     ) -> None:
         self._model_dir = model_dir
         self._policy = policy
         self._has_base_model = policy.lora.enabled or not trainable
-        self._network = build_network(model_dir, policy, configure(policy, threads), trainable, seed)
+        self._network = build_network(model_dir, policy, configure(policy, threads), trainable, seed, fast_paths)
         self.model = self._network.model
         self.device, self.compute_dtype = self._network.compute.device, self._network.compute.dtype
         self._frozen, self._trained = Parking(self.device, "frozen"), Parking(self.device, "changing")
@@ -94,6 +101,8 @@ class TorchTrainer:
 
     @torch.no_grad()
     def keep_on_gpu(self, *, weights: bool, optimizer: bool) -> None:
+        if not (weights and optimizer):  # parking frees the memory of CPU tensors too
+            self._loan.recall()
         parameters = list(self.model.parameters())
         states = self.optimizer.state.values() if "optimizer" in vars(self) else ()  # a frozen model never builds one
         self._moments.place((local(state[key]) for state in states if state for key in MOMENTS), optimizer)

@@ -47,13 +47,17 @@ class Network:
     """None in a run without images."""
     fused: FusedModel | None
     """A faster way to run the model, if there is one."""
+    fast_paths: bool
+    """Whether it may be fused, have its shared prefixes merged, and be clipped by AdamW. Each changes rounding."""
 
     @property
     def rank(self) -> int:
         return self.mesh.world.get_rank() if self.mesh else 0
 
 
-def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, trainable: bool, seed: int) -> Network:
+def build_network(
+    model_dir: Path, policy: PolicyConfig, compute: Compute, trainable: bool, seed: int, fast_paths: bool
+) -> Network:
     check_layout(model_dir, policy)
     mesh = join_mesh(policy.parallel, compute.device) if is_sharded(policy) else None
     # A frozen model runs under autocast too, so that it rounds exactly as the trained one does.
@@ -66,7 +70,7 @@ def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, train
             model = load_on_cpu(model_dir, torch.float32, policy.vision)
             _retype(cast_by_autocast(model) if narrows else [], compute.dtype)
             move_to_device(model, compute)
-            fuses = compute.takes_onednn and not policy.lora.enabled and can_fuse(model.config)
+            fuses = fast_paths and compute.takes_onednn and not policy.lora.enabled and can_fuse(model.config)
             is_simple = _enable_packing_by_config(model) if narrows or fuses else enable_packing(model)
     else:
         model, fuses = build_skeleton(model_dir, policy.vision), False
@@ -102,7 +106,7 @@ def build_network(model_dir: Path, policy: PolicyConfig, compute: Compute, train
     tower = VisionTower(model, model_dir, policy.vision, compute.device) if policy.vision.enabled else None
     recompute = trainable and bool(policy.activation_checkpointing)
     fused = FusedModel(model, recompute=recompute) if fuses and is_simple else None
-    return Network(model, compute, packed, mesh, forward, head, tower, fused)
+    return Network(model, compute, packed, mesh, forward, head, tower, fused, fast_paths)
 
 
 def build_optimizer(model: nn.Module) -> torch.optim.AdamW:

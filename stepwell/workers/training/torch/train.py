@@ -52,7 +52,7 @@ def apply_gradients(
         norm = gradient_norm(gradients, network.mesh)
     factor = clip_factor(norm, max_grad_norm)
     set_hyperparameters(adamw, config)
-    if factor is not None and network.mesh is None:
+    if factor is not None and network.mesh is None and network.fast_paths:
         vars(adamw)["grad_scale"] = 1 / factor  # fused AdamW divides by it, as for a GradScaler, in its own pass
     elif factor is not None:  # torch's own clipping fails on mixed meshes
         for gradient in gradients:
@@ -75,13 +75,13 @@ def _micro_batches(network: Network, batch: Sequence[Tokens], forward: Forward) 
         # Every pass gathers weights from all replicas, so those that are done early go on with dummy micro-batches.
         plans += [[]] * (max_over_ranks(len(plans)) - len(plans))
     parts = network.mesh.row_parts if network.mesh else 1
-    merges = not is_hybrid(network.model.config)  # a recurrent layer reads its tokens from the row itself
+    merges = network.fast_paths and not is_hybrid(network.model.config)  # a recurrent layer reads the row itself
     return (build_micro_batch(batch, plan, network.packed, parts, network.compute, merges=merges) for plan in plans)
 
 
 def _reply_logprobs(network: Network, micro: MicroBatch, forward: Forward) -> Logprobs:
     model, mesh, fused = network.model, network.mesh, network.fused
-    if fused and micro.attention and fused.is_unchanged():
+    if fused and micro.attention:
         features, rows, sampling = fused.features(micro.ids, micro.attention), micro.sources, forward.sampling
         if sampling.top_k or sampling.top_p < 1:
             return _score(network, features.index_select(0, rows), micro.targets, forward)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
@@ -29,11 +29,7 @@ class FusedModel:
 
     def __init__(self, model: Any, *, recompute: bool = False) -> None:
         self._model, self._recompute = model, recompute
-        self._gradients, self._structure = Gradients(model.parameters()), _structure(model)
-
-    def is_unchanged(self) -> bool:
-        """A user's worker may add hooks, swap modules or freeze weights, which only transformers' code would heed."""
-        return _structure(self._model) == self._structure
+        self._gradients = Gradients(model.parameters())
 
     def features(self, ids: Tensor, tree: TreeAttention) -> Tensor:
         """The input of the LM head for a packed row."""
@@ -87,14 +83,3 @@ def can_fuse(config: PreTrainedConfig) -> bool:
         log.info("%s is not fused for training, which is slower: %r", config.model_type, error)
         return False
     return True
-
-
-def _structure(model: nn.Module) -> list[object]:
-    """torch has no public way to ask for hooks."""
-    found: list[object] = []
-    for module in model.modules():
-        hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-        found.append((module, type(module), vars(module).get("forward"), any(hooks)))
-    for each in model.parameters():
-        found.append((id(each), each.requires_grad, bool(each._backward_hooks or each._post_accumulate_grad_hooks)))
-    return found
