@@ -249,3 +249,8 @@ class Journal:
         inner = (*self.folder.glob("journal/*/"), *self.folder.glob("episodes/*/"), *self.data.glob("*/"))
         for folder in (self.folder, *self.folder.glob("*/"), *inner):
             files.remove_partials(folder)
+
+    def remove_partials_of_workers(self) -> None:
+        """Clears what lost workers left half-written. The views' threads, which may be writing, use other folders."""
+        for folder in (self.folder, self.folder / "batches", *self.folder.glob("episodes/*/")):
+            files.remove_partials(folder)

@@ -72,6 +72,7 @@ def _prune_and_report(run: Run) -> None:
 @phase("export")
 def export(run: Run) -> None:
     run.callbacks.stage("Writing the model")
+    run.journal.remove_partials_of_workers()  # an earlier attempt's is as large as the model
     run.residency.enter("training")
     if run.recipe.policy.lora.enabled:
         run.fleet.trainer.export(run.journal.adapter, adapter=True)

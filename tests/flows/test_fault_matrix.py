@@ -84,6 +84,15 @@ def test_ray_dies_and_is_replaced_with_all_its_workers(project, unbroken, fault)
     assert sorted(recovered(project)) == sorted(["ray", *ROLES])
 
 
+def test_what_lost_workers_left_half_written_is_gone_at_the_end(project, unbroken):
+    def leave_partials(runtime):
+        for folder in ("", "batches", "episodes/train-000004"):
+            (project.run_dir / folder / ".partial-left").mkdir(parents=True)
+
+    faults = Fault("trainer.update", 4, kind=leave_partials), Fault("trainer.export", 4)
+    assert_as_unbroken(project, unbroken, run(project, *faults), *faults)
+
+
 def test_ray_dies_while_a_phase_replaces_its_own_worker(project, unbroken):
     def lose_ray(runtime):
         runtime.ray_is_dead = True

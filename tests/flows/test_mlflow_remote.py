@@ -145,6 +145,14 @@ def test_an_upload_outlasts_the_timeout_of_requests_and_no_file_is_sent_twice(tm
     assert received == ["first", "second", "second"]
 
 
+def test_a_copy_that_a_killed_driver_began_is_removed_by_the_next(tmp_path):
+    (tmp_path / "artifacts/checkpoints/.partial-left").mkdir(parents=True)
+    (tmp_path / "step-2").mkdir()
+    run = mock.Mock(info=mock.Mock(artifact_uri=str(tmp_path / "artifacts")))
+    RunArtifacts(None, run).put(tmp_path / "step-2", "checkpoints/step-2")
+    assert [each.name for each in (tmp_path / "artifacts/checkpoints").iterdir()] == ["step-2"]
+
+
 def test_a_deleted_experiment_needs_another_name(project, server, name):
     client = MlflowClient(server.url)
     recipe = project.recipe("grpo.max_num_steps=1", f"logger.mlflow.experiment_name={name}")

@@ -27,6 +27,7 @@ class RunArtifacts:
 
     def put(self, folder: Path, name: str) -> None:
         if self._root:
+            files.remove_partials((self._root / name).parent)  # a killed driver's would keep a checkpoint's space
             with files.new_folder(self._root / name) as copy:
                 files.link_tree(folder, copy)
         else:
