@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from harness import NOISE_REWARD, machine, measure, tiny_model, watch
 
@@ -29,17 +29,22 @@ TRL_SETTINGS = [(16, None), (8, None), (4, None)]
 """Micro-batch sizes and KV caches to try. The best size is then tried with a static cache."""
 
 
+def settings_for(rows: Path, chats: list, new_tokens: int) -> list[str]:
+    """The quick start's overrides for a workload, whose `rows` this writes."""
+    rows.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
+    settings = [f"data.train={rows}", "data.validation=null", NOISE_REWARD, f"policy.optimizer.lr={LR}"]
+    settings += [f"grpo.max_num_steps={STEPS}", "grpo.num_prompts_per_step=2"]
+    return [*settings, f"policy.generation.max_new_tokens={new_tokens}"]
+
+
 class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self._numbers = scratch, count()
 
     def ours(self, chats: list, new_tokens: int, *overrides: str) -> dict:
         """The wall time between commits, with everything on."""
-        rows, journal = self.scratch / "rows.jsonl", Journal(self.scratch / f"run-{next(self._numbers)}")
-        rows.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
-        settings = [f"data.train={rows}", "data.validation=null", NOISE_REWARD, f"policy.optimizer.lr={LR}"]
-        settings += [f"grpo.max_num_steps={STEPS}", "grpo.num_prompts_per_step=2"]
-        settings += [f"policy.generation.max_new_tokens={new_tokens}", *overrides]
+        journal = Journal(self.scratch / f"run-{next(self._numbers)}")
+        settings = [*settings_for(self.scratch / "rows.jsonl", chats, new_tokens), *overrides]
         began, (_, gib) = time.time(), measure("train", "quickstart", *settings, "--run-dir", journal.folder)
         first, *steps = (commit.metrics for commit in journal.commits)
         phases = [name for name in steps[0] if name.startswith("timing/train/")]
@@ -75,7 +80,7 @@ def pooled(rounds: tuple[dict, ...]) -> dict:
 
 def describe(found: dict) -> str:
     seconds = found["seconds"]
-    spread = f"{median(seconds):.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f})"
+    spread = f"{median(seconds):.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f}, mean {mean(seconds):.2f})"
     return f"{spread}, {found['length']:.1f} tokens a reply, peak {found['gib']:.1f} GiB"
 
 
@@ -125,7 +130,7 @@ def main() -> None:
             trl, rounds = bench.tuned_trl(*load), []
             for _ in range(ROUNDS):
                 ours = bench.ours(*load)
-                print(f"  stepwell: {describe(ours)}; {ours['start']:.0f} s from the command to step 1")
+                print(f"  stepwell: {describe(ours)}; {ours['start']:.1f} s from the command to step 1")
                 print(f"    {', '.join(f'{phase} {seconds:.2f}' for phase, seconds in ours['phases'].items())}")
                 rounds.append((ours, trl()))
             ours, theirs = results[name] = tuple(map(pooled, zip(*rounds, strict=True)))
