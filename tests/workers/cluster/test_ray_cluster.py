@@ -65,6 +65,8 @@ with RayCluster(ClusterConfig()) as cluster:
     connection().timeout_s = 1
     (gcs,) = [each for each in psutil.Process().children(recursive=True) if each.name() == "gcs_server"]
     gcs.suspend()
+    while any(psutil.Process(thread.id).status() != psutil.STATUS_STOPPED for thread in gcs.threads()):
+        time.sleep(0.01)  # until then, a thread may still answer
     try:
         ask_gcs(Heartbeat().read)
     except StepwellError as error:
