@@ -86,6 +86,7 @@ def open_run(claim: Claim, callbacks: CallbackList, started: RayCluster | None =
 
 def catch_up_views(claim: Claim, callbacks: CallbackList) -> RunResult:
     """All that is left to do for a complete run: MLflow may have been down."""
+    claim.journal.remove_partials()
     callbacks.on_open(claim.journal, claim.num_steps)
     with MlflowView(claim.journal, callbacks):
         return result(claim.journal)
