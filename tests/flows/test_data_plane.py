@@ -3,6 +3,7 @@
 import socket
 from unittest import mock
 
+import psutil
 import pytest
 
 from stepwell.dataplane.stores.mooncake import library
@@ -45,6 +46,21 @@ def test_mooncake_gives_the_same_weights_also_when_its_master_dies(project, simp
     assert fault.fired and final_state(project.run_dir) == final_state(simple.run_dir)
     assert ["lost Mooncake's master" in each["cause"] for each in project.status()["recoveries"]] == [True]
     assert not runtime.stored and not [text for text in runtime.warnings if "authentication" in text]
+
+
+def test_a_master_that_hangs_costs_one_attempt_and_no_other_worker(project, simple):
+    require("mooncake.store")
+
+    def freeze(runtime):
+        supervisor = psutil.Process(runtime.current("store").host._worker._service._supervisor.pid)
+        for master in supervisor.children(recursive=True):
+            master.suspend()
+
+    fault = Fault("trainer.update", 3, kind=freeze)
+    settings = "data_plane.backend=mooncake", "recovery.max_attempts=2", "recovery.deadlines.heartbeat=4"
+    train(project.recipe(*SETTINGS, *settings, "recovery.deadlines.trainer=25"), project.run_dir, fault)
+    assert fault.fired and final_state(project.run_dir) == final_state(simple.run_dir)
+    assert [each["role"] for each in project.status()["recoveries"]] == ["store"]
 
 
 def test_a_master_of_the_user_s_own_is_joined_and_left_running(project, simple):

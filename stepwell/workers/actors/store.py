@@ -2,7 +2,11 @@
 
 import os
 import socket
+import threading
+import time
+from contextlib import closing
 from dataclasses import replace
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from stepwell.dataplane.stores.mooncake.library import import_mooncake, is_listening
@@ -26,7 +30,7 @@ class StoreWorker:
         self._service: Service | None = None
 
     def start_master(self, address: str) -> str:
-        """Returns where it listens. It ends with this process."""
+        """Returns where it listens. It ends with this process, or when it hangs."""
         with socket.create_server((address, 0)) as first, socket.create_server((LOOPBACK, 0)) as second:
             port, metrics_port = first.getsockname()[1], second.getsockname()[1]
         command = [str(Path(str(import_mooncake().__file__)).with_name("mooncake_master"))]
@@ -34,7 +38,11 @@ class StoreWorker:
         command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={metrics_port}", "--enable_metric_reporting=false"]
         log = Journal(self._setup.run_folder).logs / "mooncake-master.log"
         self._service = Service("Mooncake's master", command, os.environ, log, grace_s=0)
-        self._service.wait_until(lambda: is_listening(f"{address}:{port}"))
+        self._service.wait_until(
+            lambda: is_listening(f"{address}:{port}") and is_listening(f"{LOOPBACK}:{metrics_port}")
+        )
+        watched = self._service, metrics_port, self._setup.recipe.recovery.deadlines.heartbeat / 2
+        threading.Thread(target=_end_if_hung, args=watched, name="mooncake-master", daemon=True).start()
         return f"{address}:{port}"
 
     def mount_segment(self, master: str, address: str) -> Segment:
@@ -51,3 +59,22 @@ class StoreWorker:
         if self._owner:
             self._owner.remove(swept.freed)
         return replace(swept, freed=[])
+
+
+def _end_if_hung(master: Service, metrics_port: int, patience_s: float) -> None:
+    """Every worker that calls a hung master hangs too, and would be blamed for it in turn. A dead one refuses them."""
+    misses = 0
+    while misses < 2:  # one may be this process's own pause
+        try:
+            with closing(HTTPConnection(LOOPBACK, metrics_port, timeout=patience_s / 2)) as connection:
+                connection.request("GET", "/health")
+                connection.getresponse().read()
+        except TimeoutError:
+            misses += 1
+        except (OSError, HTTPException):
+            return
+        else:
+            misses = 0
+            time.sleep(patience_s / 10)
+    with master:
+        print(f"Mooncake's master has not answered for {patience_s:g} s. Ending it.")
