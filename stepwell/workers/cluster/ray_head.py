@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stepwell.workers.cluster.fork_server import client_command, serve
 
-_POLL_S, _POLLS_PER_QUESTION = 0.25, 20
+_POLL_S, _POLLS_PER_QUESTION, _POLLS_FROZEN = 0.25, 20, 8
 
 
 def _main(folder: Path) -> None:
@@ -31,14 +31,23 @@ def _main(folder: Path) -> None:
     raylet = "{NodeManagerAddress}:{NodeManagerPort}".format(**ray.nodes()[0])
     (folder / "starting").write_text(f"{ray.get_runtime_context().gcs_address} {raylet}")
     (folder / "starting").rename(folder / "address")
+    frozen = 0
     for poll in itertools.count():
         time.sleep(_POLL_S)
         # The GCS gives up on a frozen raylet, for which the driver and the workers would wait for ever.
         if not head_is_whole() or (poll % _POLLS_PER_QUESTION == 0 and not ray.nodes()[0]["Alive"]):
             os._exit(1)
+        if (frozen := frozen + 1 if _is_frozen(server) else 0) == _POLLS_FROZEN:  # each new worker would wait for it
+            os.kill(server, signal.SIGKILL)
         if _was_killed(server):
             command = [sys.executable, "-P", "-m", serve.__module__, str(folder / "forks")]
             server = os.posix_spawn(sys.executable, command, os.environ)
+
+
+def _is_frozen(pid: int) -> bool:
+    with suppress(ChildProcessError):
+        return bool(os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    return False
 
 
 def _was_killed(pid: int) -> bool:

@@ -44,10 +44,11 @@ def test_calls_run_on_the_main_thread_where_user_code_can_set_a_signal_handler(a
 
 
 @pytest.mark.extended
-def test_a_killed_fork_server_takes_no_worker_along_and_is_started_again(runtime, actor):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_frozen_fork_server_takes_no_worker_along_and_is_started_again(runtime, actor, number):
     server = psutil.Process(result_of(actor, "ping")).parent()
     head = server.parent()
-    server.kill()
+    server.send_signal(number)
     (again,) = wait_until(lambda: [p for p in head.children() if p != server and "fork_server" in str(p.cmdline())])
     wait_until(lambda: again.net_connections("unix"))
     assert psutil.Process(result_of(runtime.spawn("trainer", 0), "ping")).parent() == again
