@@ -25,7 +25,7 @@ from stepwell.records.journal import Journal
 MODEL, LR, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-7, 4
 ROUNDS = 3
 """The two take turns, because a shared machine's speed drifts over minutes."""
-TRL_SETTINGS = [(16, None), (8, None), (4, None)]
+TRL_SETTINGS = [(16, None), (8, None), (4, None), (2, None), (1, None)]
 """Micro-batch sizes and KV caches to try. The best size is then tried with a static cache."""
 
 
