@@ -1,6 +1,10 @@
 """The errors that stepwell raises on purpose. Each message is complete without a traceback."""
 
+import logging
 import re
+
+LAST_WORDS = logging.getLogger("stepwell.last_words")
+"""For a process that must end where nothing can be raised. The command line shows these on the terminal."""
 
 
 class StepwellError(Exception):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TextIO
 
+from stepwell.errors import LAST_WORDS
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -38,9 +40,11 @@ def capture_output() -> Iterator[Capture]:
         tempfile.TemporaryFile("a+b") as early,
     ):
         _redirect_output(early.fileno(), early.fileno())
+        LAST_WORDS.addHandler(handler := logging.StreamHandler(errors))
         try:
             yield Capture(terminal, errors, early)
         finally:
+            LAST_WORDS.removeHandler(handler)
             _redirect_output(terminal.fileno(), errors.fileno())
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -28,9 +28,12 @@ from stepwell.workers.cluster.ray_gcs import (
     connection,
     despite_lost_clusters,
     disconnected,
+    ending_if_stuck,
 )
 
 _START_S = 60
+_JOIN_S = 90
+"""Longer than the 40 s after which `ray.init` gives up on a GCS that it never reached."""
 _ANY_CLUSTER = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray uploads the current folder under `uv run`
 _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
@@ -101,7 +104,8 @@ class RayCluster:
             check_port_open(address)
             with _keeping_sigterm_handler(), connecting(self._reconnect, is_private=self.is_private):
                 options = init_options(is_private=self.is_private)
-                ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
+                with self._guarding_init() if self._head else nullcontext():
+                    ray.init(address, log_to_driver=False, logging_level=logging.WARNING, **options)
         except RuntimeError as error:
             cause = " ".join(str(error).split())
             reinstall = "Start the cluster from the environment that stepwell is in, or install its versions here"
@@ -109,6 +113,13 @@ class RayCluster:
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise _cannot_join(address, str(error).strip().partition("\n")[0], "Start it") from None
         self._has_connected = True
+
+    @contextmanager
+    def _guarding_init(self) -> Iterator[None]:
+        from stepwell.workers.cluster.ray_private import before_registering
+
+        with ending_if_stuck(_JOIN_S), before_registering(self._address_of_head):
+            yield
 
     def has_gpus(self) -> bool | None:
         """Whether the user's cluster has any. None for a private one, which is this machine and need not be up yet."""

@@ -4,6 +4,7 @@ Once the GCS is gone, Ray's own calls block without letting signals through, and
 process without a word. So that minute is lifted, and the calls are made from a thread that can be left behind.
 """
 
+import faulthandler
 import os
 import socket
 import threading
@@ -11,9 +12,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from stepwell.errors import RunFailed
+from stepwell.errors import LAST_WORDS, RunFailed
 from stepwell.processes.environment import temporary_environment
 from stepwell.workers.cluster.runtime import ClusterLost
 
@@ -72,6 +74,21 @@ def connecting(reconnect: Callable[[float], None], *, is_private: bool) -> Itera
     with temporary_environment({_RECONNECT_TIMEOUT: str(_NEVER_S), "RAY_RAYLET_PID": str(os.getpid())}):
         yield
     _connection = Connection(ray.get_runtime_context().gcs_address, is_private, timeout_s, reconnect)
+
+
+@contextmanager
+def ending_if_stuck(timeout_s: float) -> Iterator[None]:
+    """Wraps `ray.init`, which waits for ever if it loses the GCS halfway, deaf to signals and holding Ray's locks."""
+    message = "error: the run's own Ray cluster died while the driver joined it. Run the same command to go on."
+    explaining = threading.Timer(timeout_s, LAST_WORDS.critical, [message])
+    with Path(os.devnull).open("w") as nowhere:
+        explaining.start()
+        faulthandler.dump_traceback_later(timeout_s + 1, exit=True, file=nowhere)  # which needs no GIL
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            explaining.cancel()
 
 
 def disconnected() -> None:

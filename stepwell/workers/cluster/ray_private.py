@@ -7,8 +7,9 @@ import subprocess
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +86,25 @@ def init_options(*, is_private: bool) -> dict[str, Any]:
         ray_constants.ENABLE_RAY_CLUSTER = False
         ray_constants.NUM_REDIS_GET_RETRIES = 1  # each takes 40 s, and a private GCS does not come back
     return {"_node_ip_address": "127.0.0.1"} if is_private else {}
+
+
+@contextmanager
+def before_registering(check: Callable[[], object]) -> Iterator[None]:
+    """Around `ray.init`: calls `check` just before the driver registers with its raylet.
+
+    If that is lost by then, Ray ends the whole process.
+    """
+    core_worker = _raylet.CoreWorker
+
+    def checked(*args: Any) -> Any:
+        check()
+        return core_worker(*args)
+
+    _raylet.CoreWorker = checked
+    try:
+        yield
+    finally:
+        _raylet.CoreWorker = core_worker
 
 
 def as_future(reference: Any) -> Future[Any]:

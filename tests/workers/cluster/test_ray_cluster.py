@@ -116,3 +116,44 @@ def test_a_cluster_that_is_frozen_before_it_is_joined_or_left_holds_nothing_up(v
     command = [sys.executable, "-c", FROZEN_AT_BOTH_ENDS, victim]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.stdout.splitlines()[-2:] == ["1 True", "[]"] and done.returncode == 0, done
+
+
+LOST_INSIDE_INIT = """
+import sys, time, psutil, ray
+from stepwell.cli.capture import capture_output
+from stepwell.configs.operations import ClusterConfig
+from stepwell.workers.cluster import ray_cluster
+
+killed, next_job_id = [], ray._private.state.next_job_id
+
+def kill_once():
+    job = next_job_id()
+    if not killed:
+        (victim,) = [each for each in psutil.Process().children(recursive=True) if each.name() == sys.argv[1]]
+        victim.parent().suspend()  # or the head would end the rest of Ray
+        victim.kill()
+        while victim.status() != psutil.STATUS_ZOMBIE or victim.num_threads() > 1:
+            time.sleep(0.01)
+        killed.append(victim)
+    return job
+
+ray._private.state.next_job_id, ray_cluster._JOIN_S = kill_once, int(sys.argv[2])
+with ray_cluster.RayCluster(ClusterConfig()) as cluster:
+    with capture_output():
+        cluster.connect()
+    print(len(killed), ray.get(ray.remote(num_cpus=0)(lambda: "served").remote()))
+"""
+
+
+@pytest.mark.slow
+def test_a_raylet_that_is_lost_inside_ray_init_is_started_anew():
+    command = [sys.executable, "-c", LOST_INSIDE_INIT, "raylet", "90"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stdout.splitlines()[-1:] == ["1 served"] and done.returncode == 0, done
+
+
+@pytest.mark.slow
+def test_a_gcs_that_is_lost_inside_ray_init_ends_the_driver_with_the_remedy():
+    command = [sys.executable, "-c", LOST_INSIDE_INIT, "gcs_server", "3"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stderr.endswith("joined it. Run the same command to go on.\n") and done.returncode == 1, done
