@@ -257,6 +257,19 @@ def test_an_episode_is_one_mlflow_trace_with_a_span_for_each_call_however_often_
     assert [span.span_type for span in traces["validation 1, episode 1"].data.spans] == ["AGENT"]  # it has no trace
 
 
+def test_what_a_driver_killed_in_an_upload_has_staged_is_cleared_by_the_next(journal, mlflow_client, run, monkeypatch):
+    cleared = {}
+
+    def clear_instead(run_id, file, folder=None):
+        journal.remove_partials()
+        cleared[folder, Path(file).suffix] = not Path(file).exists()
+
+    monkeypatch.setattr(mlflow_client, "log_artifact", clear_instead)
+    Mirror(mlflow_client, run, journal).log_small_files()
+    del cleared[None, ".yaml"]  # the recipe is logged from where it lies
+    assert cleared == {("rollouts", ".json"): True, ("validation", ".json"): True, (None, ".png"): True}
+
+
 def test_an_mlflow_trace_has_a_bounded_size(mlflow_client, run):
     long = "x" * 3 * MAX_CHARACTERS
     spans = [reply(0, [{"role": "user", "content": long}] * 50, long), *(tool(i, long) for i in range(1, 500))]

@@ -1,6 +1,9 @@
-"""A run's large files in MLflow: hard links in a local store, uploads to a remote one."""
+"""A run's files in MLflow. Large ones are hard links in a local store, and uploads to a remote one."""
 
 import filecmp
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
@@ -79,6 +82,19 @@ class RunArtifacts:
             if (key := (path, status.st_size, status.st_mtime_ns)) not in self._sent:
                 self._client.log_artifact(self._run_id, str(file), str(path.parent))
                 self._sent.add(key)
+
+
+@contextmanager
+def new_artifact(client: "MlflowClient", run_id: str, journal: Journal, path: str) -> Iterator[Path]:
+    """A file to write, which is then logged as `path`.
+
+    MLflow's `log_dict` and its kin stage theirs in the temporary folder, where nobody removes a killed driver's.
+    """
+    parent, _, name = path.rpartition("/")
+    journal.logs.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=journal.logs) as folder:
+        yield (file := Path(folder, name))
+        client.log_artifact(run_id, str(file), parent or None)
 
 
 def local_path(uri: str) -> Path | None:

@@ -1,5 +1,6 @@
 """Copies a journal into one MLflow run. Any part may be repeated: the result is the same."""
 
+import json
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,7 +12,7 @@ from stepwell.records.identity import last_start, recipe_as_run, recipe_of
 from stepwell.records.journal import Journal
 from stepwell.records.schema import Commit, ShownSample, Validation
 from stepwell.records.thumbnails import MAX_SHOWN, thumbnail
-from stepwell.records.tracking.artifacts import RunArtifacts
+from stepwell.records.tracking.artifacts import RunArtifacts, new_artifact
 from stepwell.records.tracking.notes import link_to_prefect
 from stepwell.records.tracking.picture import draw
 from stepwell.records.tracking.registry import register_model
@@ -87,7 +88,8 @@ class Mirror:
         self._advance(_SAMPLES_TAG, self._log_samples)
         is_due = "last picture" not in self._done and (end or time.monotonic() > self._drawn + _REDRAW_S)
         if is_due and journal.commits.last_number():
-            client.log_figure(self._run_id, draw(journal), "overview.png")
+            with new_artifact(client, self._run_id, journal, "overview.png") as file:
+                draw(journal).savefig(file)
             self._drawn = time.monotonic()
             if end:
                 self._done.add("last picture")
@@ -142,7 +144,8 @@ class Mirror:
                 self._tables.log(path, samples)
             elif samples:  # not `log_table`, which lists every file in one tag and fails when that grows too long
                 shown = {"samples": [sample.model_dump(exclude={"images"}) for sample in samples]}
-                self._client.log_dict(self._run_id, shown, path)
+                with new_artifact(self._client, self._run_id, self._journal, path) as file:
+                    file.write_text(json.dumps(shown, indent=2))
 
     @cached_property
     def _tables(self) -> SampleTables | None:

@@ -15,6 +15,7 @@ from PIL import Image
 from stepwell.records.journal import Journal
 from stepwell.records.schema import ShownSample
 from stepwell.records.thumbnails import MAX_SHOWN, thumbnail
+from stepwell.records.tracking.artifacts import new_artifact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,7 +46,8 @@ class SampleTables:
             for sample in samples
         ]
         columns = [f"image {number}" for number in range(1, count + 1)] + fields
-        self._client.log_dict(self._run_id, {"columns": columns, "data": rows}, path)
+        with new_artifact(self._client, self._run_id, self._journal, path) as file:
+            file.write_text(json.dumps({"columns": columns, "data": rows}, indent=2))
         listed = json.loads(self._client.get_run(self._run_id).data.tags.get(_TAG, "[]"))
         if (entry := {"path": path, "type": "table"}) not in listed:
             self._client.set_tag(self._run_id, _TAG, _thinned([*listed, entry]))
@@ -58,7 +60,8 @@ class SampleTables:
             if file:
                 self._client.log_artifact(self._run_id, str(file), _FOLDER)
             else:
-                self._client.log_image(self._run_id, Image.new("RGBA", (1, 1)), f"{_FOLDER}/{_BLANK}")
+                with new_artifact(self._client, self._run_id, self._journal, f"{_FOLDER}/{_BLANK}") as blank:
+                    Image.new("RGBA", (1, 1)).save(blank)
             self._uploaded.add(stored)
         return {"type": "image", "filepath": f"{_FOLDER}/{stored}", "compressed_filepath": f"{_FOLDER}/{stored}"}
 
