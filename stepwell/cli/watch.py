@@ -122,4 +122,4 @@ def _summary(journal: Journal, seconds: float) -> str:
         lines["Adapter"] = str(journal.adapter)
     width = max(8, *map(len, lines)) + 2
     report = "\n".join(f"  {label[0].upper() + label[1:]:<{width}}{text}" for label, text in lines.items())
-    return f"\nDone: {step} steps. This command took {duration(seconds)}.\n{report}"
+    return f"\nDone: {step} step{'s' * (step != 1)}. This command took {duration(seconds)}.\n{report}"

@@ -57,10 +57,10 @@ def test_the_terminal_and_prefect_s_page_show_it(journal, monkeypatch):
         view.on_open(journal, 1)
         view.on_commit(journal.commits[1])
         view.on_validation(journal.validations[1])
-    assert "step 1/1" in terminal.getvalue() and "Done: 1 steps" in watch._summary(journal, 1)
+    assert "step 1/1" in terminal.getvalue() and "Done: 1 step." in watch._summary(journal, 1)
     lines = [call.args[0] for call in page.get_run_logger().info.call_args_list]
     assert lines[1:] == ["step 1/1: loss 2.5, grad norm 1.5", "validation at step 1: loss 2.25"]
-    assert "After 1 steps" in page.summary(journal)
+    assert "After 1 step\n" in page.summary(journal)
 
 
 def test_mlflow_gets_its_metrics_picture_and_model(journal):

@@ -104,7 +104,7 @@ def summary(journal: Journal) -> str:
     algorithm, lines = algorithm_of(journal), [journal.metrics_of(n) for n in steps]
     columns = headlines(lines, _IN_SUMMARY[algorithm])
     rows = [[n, *map(line.get, columns.values())] for n, line in zip(steps, lines, strict=True)]
-    parts = [f"## After {step} steps", markdown.table(["step", *columns], rows)]
+    parts = [f"## After {step} step{'s' * (step != 1)}", markdown.table(["step", *columns], rows)]
     if recoveries := list(journal.recoveries)[-10:]:
         causes = [[each.step, each.cause, each.seconds] for each in recoveries]
         parts += ["## Recoveries", markdown.table(["step", "cause", "seconds"], causes)]
